@@ -1,0 +1,83 @@
+"""Discrete SAC on Taxi, with its action mask, or on CartPole."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from shared.envs import GymBatch, greedy_return
+from shared.loops import OffPolicySettings, train_off_policy
+from shared.networks import masked_actor, network
+from shared.run import Report, library, parse
+
+
+@dataclass(kw_only=True)
+class Settings(OffPolicySettings):
+    env: str = "Taxi-v4"
+    frames: int = 80_000
+    envs: int = 16
+    frames_per_batch: int = 800
+    updates_per_batch: int = 50
+    batch_size: int = 512
+    lr: float = 0.1
+    gamma: float = 0.95
+    polyak: float = 0.9
+    hidden: tuple[int, ...] = ()
+    """Layer sizes. With none, the networks are tables over the states."""
+    alpha: float = 0.05
+    target_entropy_weight: float | None = None
+    """Tune alpha towards this share of the largest entropy. Without it, alpha stays fixed."""
+    neg_inf: float = -math.inf
+    """The distribution's `neg_inf`. TorchRL's loss is NaN on a masked batch unless it is finite."""
+
+
+# The settings of TorchRL's own discrete SAC example.
+CARTPOLE = Settings(
+    env="CartPole-v1",
+    frames=25_000,
+    envs=1,
+    random_frames=1000,
+    frames_per_batch=500,
+    updates_per_batch=500,
+    batch_size=256,
+    lr=3e-4,
+    gamma=0.99,
+    polyak=0.995,
+    hidden=(256, 256),
+    alpha=1.0,
+    target_entropy_weight=0.2,
+)
+
+
+def main(settings: Settings, rl: Any) -> None:
+    env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
+    actions = env.action_spec.n
+    logits = network(env, actions, settings.hidden, nn.ReLU)
+    q_values = network(env, actions, settings.hidden, nn.ReLU)
+    actor = masked_actor(logits, rl.MaskedCategorical, neg_inf=settings.neg_inf).to(settings.device)
+    critic = TensorDictModule(q_values, ["observation"], ["action_value"]).to(settings.device)
+
+    loss = rl.DiscreteSACLoss(
+        actor,
+        critic,
+        action_space="categorical",
+        num_actions=actions,
+        loss_function="l2",
+        alpha_init=settings.alpha,
+        fixed_alpha=settings.target_entropy_weight is None,
+        target_entropy_weight=settings.target_entropy_weight or 0.0,
+    )
+    loss.make_value_estimator(gamma=settings.gamma)
+    # The collector's random actions would ignore a mask.
+    is_masked = "action_mask" in env.envs[0].reset()[1]
+    random_frames = 0 if is_masked else settings.random_frames
+    report = Report("sac", settings)
+    train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
+    print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
+
+
+if __name__ == "__main__":
+    chosen = parse(Settings(), CARTPOLE)
+    main(chosen, library(chosen.impl))

@@ -1,0 +1,56 @@
+"""PPO on Taxi, with its action mask, or on CartPole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from shared.envs import GymBatch, greedy_return
+from shared.loops import OnPolicySettings, train_on_policy
+from shared.networks import masked_actor, network
+from shared.run import Report, library, parse
+
+
+@dataclass(kw_only=True)
+class Settings(OnPolicySettings):
+    env: str = "Taxi-v4"
+    frames: int = 400_000
+    envs: int = 32
+    frames_per_batch: int = 2048
+    batch_size: int = 512
+    lr: float = 5e-3
+    reward_scale: float = 0.1
+    hidden: tuple[int, ...] = (64, 64)
+    gae_lambda: float = 0.9
+    clip_epsilon: float = 0.2
+    entropy_coeff: float = 0.02
+
+
+CARTPOLE = Settings(
+    env="CartPole-v1", frames=80_000, envs=16, batch_size=256, lr=2e-3, entropy_coeff=0.0
+)
+
+
+def main(settings: Settings, rl: Any) -> None:
+    env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
+    logits = network(env, env.action_spec.n, settings.hidden, nn.Tanh)
+    values = network(env, 1, settings.hidden, nn.Tanh)
+    actor = masked_actor(logits, rl.MaskedCategorical).to(settings.device)
+    critic = TensorDictModule(values, ["observation"], ["state_value"]).to(settings.device)
+
+    estimator = rl.GAE(gamma=settings.gamma, lmbda=settings.gae_lambda, value_network=critic)
+    loss = rl.ClipPPOLoss(
+        actor,
+        critic,
+        clip_epsilon=settings.clip_epsilon,
+        entropy_coeff=settings.entropy_coeff,
+        normalize_advantage=True,
+    )
+    train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings))
+    print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
+
+
+if __name__ == "__main__":
+    chosen = parse(Settings(), CARTPOLE)
+    main(chosen, library(chosen.impl))

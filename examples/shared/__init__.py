@@ -1,0 +1,1 @@
+"""The pieces that the example scripts have in common."""

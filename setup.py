@@ -1,0 +1,25 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
+
+setup(
+    name="torchrl_safe",
+    version="0.1.0",
+    description="Masking for TorchRL that changes no output, no metric and no gradient",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    packages=find_packages(include=["torchrl_safe*"]),
+    package_data={"torchrl_safe": ["py.typed"]},
+    install_requires=["torch>=2.7", "tensordict>=0.11", "torchrl>=0.11,<0.16"],
+    extras_require={
+        "examples": EXAMPLES,
+        "llm": ["transformers", "tqdm", "tyro"],
+        "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
+        "test": [*EXAMPLES, "hypothesis", "pytest", "pytest-xdist"],
+        "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "ruff"],
+    },
+)

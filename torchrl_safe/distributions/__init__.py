@@ -1,0 +1,7 @@
+"""Categorical distributions over the legal actions."""
+
+from . import _kl  # noqa: F401 - registers the divergences with torch
+from ._categorical import MaskedCategorical
+from ._one_hot import MaskedOneHotCategorical
+
+__all__ = ["MaskedCategorical", "MaskedOneHotCategorical"]

@@ -1,0 +1,316 @@
+"""A categorical distribution over the legal actions."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.utils import lazy_property
+from torchrl import modules
+
+from ..functional._checks import (
+    check_broadcast,
+    check_choice,
+    check_floating,
+    check_integer,
+    check_tensor,
+)
+from ..functional._logits import (
+    VANISHING,
+    at_least,
+    check_drawable,
+    cool,
+    default_floor,
+    draw,
+    legal_scores,
+    temperature_divisor,
+    zero_at_or_below,
+)
+from ..functional._mask import as_bool, widen
+
+
+class MaskedCategorical(modules.MaskedCategorical):
+    """TorchRL's `MaskedCategorical`, normalised over the legal actions and finite everywhere.
+
+    What an illegal action's logit holds is never read. A logit of -inf, or a prob of 0, also makes
+    an action illegal. A row with no legal action acts as if only action 0 were legal. Half
+    precision gives float32 results.
+
+    Args:
+        logits: `[..., actions]` unnormalised log-probs.
+        probs: `[..., actions]` unnormalised probabilities, in place of `logits`.
+        mask: Broadcasts to them; non-zero means legal. By default every action is.
+        indices: `[..., k]` distinct legal actions, in place of `mask`. `logits` and `probs` then
+            cover those `k`, while samples, modes and `log_prob` speak of all the actions.
+        neg_inf: TorchRL's name for `floor`; -inf means the default.
+        padding_value: The entry of `indices` that stands for no action.
+        use_cross_entropy: Picks one of two equal computations in TorchRL. Here there is one.
+        padding_side: `"left"` or `"right"`, kept for TorchRL's language-model wrappers to read.
+        floor: The log-prob reported for an illegal action, by default
+            `log(min(1e-8, 1e-6 / actions))`.
+        temperature: Divides the logits. At 0 samples are greedy and the log-probs are unscaled.
+        validate_args: Wait for the device and raise on NaN or +inf at a legal action, on repeated
+            `indices`, and on the `log_prob` of an illegal action.
+    """
+
+    # The lazy values, which `expand` and pickling drop.
+    _DERIVED = ("logits", "probs", "empty", "_log_probs")
+
+    def __init__(
+        self,
+        logits: Tensor | None = None,
+        probs: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        indices: Tensor | None = None,
+        neg_inf: float = -math.inf,
+        padding_value: int | None = None,
+        use_cross_entropy: bool = True,
+        padding_side: str = "left",
+        floor: float | None = None,
+        temperature: float = 1.0,
+        validate_args: bool | None = False,
+    ) -> None:
+        name, values = _logits_or_probs(logits, probs)
+        check_choice("padding_side", padding_side, ("left", "right"))
+        self.num_samples = values.shape[-1]
+        self.floor = _choose_floor(floor, neg_inf, values)
+        self.temperature = temperature
+        self.neg_inf = neg_inf
+        self.use_cross_entropy = use_cross_entropy
+        self._padding_value = padding_value
+        self._padding_side = padding_side
+        self._validate_args = bool(validate_args)
+        self._input_dtype = values.dtype
+
+        legal, actions = None, None
+        if indices is not None:
+            if mask is not None:
+                raise ValueError("Pass `mask` or `indices`, found both.")
+            actions, legal = _read_indices(indices, padding_value, values.shape)
+            values = values.gather(-1, actions)
+        elif mask is not None:
+            legal = as_bool(mask)
+            check_broadcast("mask", mask, values.shape, f"`{name}`")
+        values = widen(values)
+        if probs is not None:
+            legal = values != 0 if legal is None else legal & (values != 0)
+            values = torch.where(legal, values, 1).log()  # log(0) has an infinite slope
+
+        scores, self._top = legal_scores(values, legal)
+        self._scores = cool(scores, temperature_divisor(temperature))
+        self._actions = None if actions is None else torch.where(self.empty[..., None], 0, actions)
+        self._mask = legal if indices is None else indices
+        self._sparse_mask = indices is not None
+        self._num_events = scores.shape[-1]
+        self._batch_shape = scores.shape[:-1]
+        self._event_shape = torch.Size()
+        if validate_args:
+            self._validate_parameters(name)
+
+    @lazy_property
+    def logits(self) -> Tensor:
+        """Normalised log-probs, raised to the floor."""
+        return at_least(self._log_probs, self.floor)
+
+    @lazy_property
+    def probs(self) -> Tensor:
+        """Probabilities, exactly 0 for an illegal action."""
+        return self._scores.softmax(-1)
+
+    @lazy_property
+    def empty(self) -> Tensor:
+        """Which rows have no legal action."""
+        return self._top.isneginf()
+
+    @lazy_property
+    def _log_probs(self) -> Tensor:
+        return self._scores.log_softmax(-1)
+
+    @property
+    def mask(self) -> Tensor:
+        """The dense mask, as booleans."""
+        if self._sparse_mask:
+            raise ValueError("`mask` is not available on a distribution built from `indices`.")
+        return torch.ones_like(self._scores, dtype=torch.bool) if self._mask is None else self._mask
+
+    @property
+    def param_shape(self) -> torch.Size:
+        return self._scores.shape
+
+    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    def support(self) -> constraints.Constraint:
+        return constraints.integer_interval(0, self.num_samples - 1)
+
+    @property
+    def mode(self) -> Tensor:
+        """The most likely action, the first of them in a tie."""
+        check_drawable(self._top)
+        return self._encode(self._actions_at(self._scores.argmax(-1, True)).squeeze(-1))
+
+    def sample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
+        """Draw legal actions, in the shape `[*sample_shape, *batch_shape]`."""
+        shape = () if sample_shape is None else tuple(sample_shape)
+        if self.temperature == 0:
+            mode = self.mode
+            return mode.expand(shape + mode.shape).clone()
+        check_drawable(self._top)
+        actions = self._actions_at(draw(self._scores.detach().softmax(-1), math.prod(shape)))
+        if not shape:
+            return self._encode(actions.squeeze(-1))
+        return self._encode(actions.movedim(-1, 0).reshape(shape + self._batch_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Exact for a legal action, even below the floor; the floor for any other index."""
+        check_tensor("value", value)
+        actions = self._decode(value)
+        if actions.shape != self._batch_shape:
+            actions = actions.expand(self._broadcast_with(actions))
+        log_prob, illegal = self._look_up(actions.unsqueeze(-1))
+        if self._validate_args and illegal.any():
+            raise ValueError(
+                f"{int(illegal.sum())} of {illegal.numel()} actions are forbidden by their own "
+                "mask. Check that the mask is not inverted (non-zero means legal), and that it "
+                "belongs to the step at which the action was taken."
+            )
+        return log_prob.squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        """The entropy over the legal actions."""
+        return -(self.probs * at_least(self._log_probs, VANISHING)).sum(-1)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        actions = torch.arange(self.num_samples, device=self._scores.device)
+        actions = actions.view(-1, *[1] * len(self._batch_shape))
+        return self._encode(actions.expand(-1, *self._batch_shape) if expand else actions)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> MaskedCategorical:
+        """The same distribution, repeated over a larger batch."""
+        new = copy.copy(self)
+        new._batch_shape = torch.Size(batch_shape)
+        new._top = self._top.expand(new._batch_shape)
+        for name in ("_scores", "_actions", "_mask"):
+            if (tensor := getattr(self, name)) is not None:
+                setattr(new, name, tensor.expand(*batch_shape, self._num_events))
+        return new
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._DERIVED}
+
+    def __repr__(self) -> str:
+        shape = tuple(self._batch_shape)
+        return f"{type(self).__name__}(batch_shape={shape}, actions={self.num_samples})"
+
+    def _encode(self, actions: Tensor) -> Tensor:
+        return actions
+
+    def _decode(self, value: Tensor) -> Tensor:
+        return value.long()
+
+    def _actions_at(self, slots: Tensor) -> Tensor:
+        return slots if self._actions is None else self._actions.gather(-1, slots)
+
+    def _only_legal(self, values: Tensor) -> Tensor:
+        """Zero the illegal entries of values that are laid out like `probs`."""
+        return zero_at_or_below(values, self._scores.detach().to(values.dtype), -math.inf)
+
+    def _look_up(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probs of `[..., m]` actions, and which of them are illegal."""
+        slots, absent = self._find(actions)
+        illegal = absent | _take(self._scores.detach(), slots).isneginf()
+        log_prob = _take(self._log_probs, slots)
+        # Legal logits a whole float range apart overflow. A row of NaN stays NaN.
+        log_prob = at_least(log_prob, torch.finfo(log_prob.dtype).min)
+        return torch.where(illegal & (log_prob <= 0), self.floor, log_prob), illegal
+
+    def _find(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each action sits in `probs`, and whether it is absent from there."""
+        if self._actions is None:
+            slots = actions.clamp(0, self.num_samples - 1)
+            return slots, slots != actions
+        listed = torch.where(self._scores.isneginf(), -1, self._actions)
+        listed = listed.expand(*actions.shape[:-1], -1)
+        if actions.shape[-1] == 1:
+            slots = (listed == actions).view(torch.uint8).argmax(-1, True)
+        else:
+            ranked, order = listed.contiguous().sort(-1)
+            ranks = torch.searchsorted(ranked, actions.contiguous())
+            slots = order.gather(-1, ranks.clamp_max(self._num_events - 1))
+        return slots, listed.gather(-1, slots) != actions
+
+    def _broadcast_with(self, actions: Tensor) -> torch.Size:
+        sizes = zip(actions.shape[::-1], self._batch_shape[::-1], strict=False)
+        if any(a != b and a != 1 and b != 1 for a, b in sizes):
+            raise ValueError(
+                f"Actions of shape {tuple(actions.shape)} do not fit the distribution's batch "
+                f"shape, {tuple(self._batch_shape)}. Indices need MaskedCategorical, and one-hot "
+                "actions need MaskedOneHotCategorical."
+            )
+        return torch.broadcast_shapes(actions.shape, self._batch_shape)
+
+    def _validate_parameters(self, name: str) -> None:
+        broken = ~(self._top < math.inf)
+        if broken.any():
+            raise ValueError(
+                f"`{name}` is NaN, +inf or out of range at a legal action in {int(broken.sum())} "
+                f"of {broken.numel()} rows. Check the network's output, and that the mask is not "
+                "inverted (non-zero means legal)."
+            )
+        if self._actions is not None:
+            listed = torch.where(self._scores.isneginf(), -1, self._actions).sort(-1).values
+            if ((listed.diff() == 0) & (listed[..., 1:] >= 0)).any():
+                raise ValueError("`indices` lists an action twice. Pad with `padding_value`.")
+
+
+def _take(values: Tensor, slots: Tensor) -> Tensor:
+    if values.shape[:-1] != slots.shape[:-1]:
+        values = values.expand(*slots.shape[:-1], -1)
+    return values.gather(-1, slots)
+
+
+def _logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor]:
+    name, values = ("logits", logits) if probs is None else ("probs", probs)
+    if values is None or (logits is not None and probs is not None):
+        found = "neither" if values is None else "both"
+        raise ValueError(f"Pass either `logits` or `probs`, found {found}.")
+    check_floating(name, values)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise ValueError(
+            f"`{name}` needs a last dimension of one or more actions, "
+            f"found shape {tuple(values.shape)}."
+        )
+    return name, values
+
+
+def _choose_floor(floor: float | None, neg_inf: float, values: Tensor) -> float:
+    if floor is None and neg_inf == -math.inf:
+        return default_floor(values.shape[-1])
+    if floor is not None and neg_inf not in (floor, -math.inf):
+        raise ValueError(f"Pass `floor` or `neg_inf`, found both: {floor} and {neg_inf}.")
+    name, level = ("neg_inf", neg_inf) if floor is None else ("floor", floor)
+    if not -math.inf < level < 0:
+        raise ValueError(f"`{name}` must be a finite negative log-prob, found {level}.")
+    return max(float(level), torch.finfo(torch.promote_types(values.dtype, torch.float32)).min)
+
+
+def _read_indices(
+    indices: Tensor, padding_value: int | None, shape: torch.Size
+) -> tuple[Tensor, Tensor | None]:
+    """The listed actions, with 0 for padding, and which entries are not padding."""
+    check_integer("indices", indices)
+    if indices.ndim == 0 or indices.shape[-1] == 0:
+        raise ValueError(
+            f"`indices` needs a last dimension of one or more entries, found shape "
+            f"{tuple(indices.shape)}. Fill a row that has no legal action with `padding_value`."
+        )
+    check_broadcast("indices", indices, (*shape[:-1], indices.shape[-1]), "the listed actions")
+    actions = indices.long().expand(*shape[:-1], -1)
+    if padding_value is None:
+        return actions, None
+    listed = actions != padding_value
+    return torch.where(listed, actions, 0), listed

@@ -1,0 +1,32 @@
+"""The KL divergence between masked distributions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, register_kl
+
+from ..functional._logits import VANISHING, at_least, zero_at_or_below
+from ._adapt import as_masked
+from ._categorical import MaskedCategorical
+
+
+@register_kl(MaskedCategorical, MaskedCategorical)
+@register_kl(MaskedCategorical, Categorical)
+@register_kl(Categorical, MaskedCategorical)
+def masked_kl(left: Categorical, right: Categorical) -> Tensor:
+    """`Σ p·(log p − log q)` over `p`'s legal actions; `q`'s floor stands in where it forbids one."""
+    p, q = as_masked(left), as_masked(right)
+    if p.num_samples != q.num_samples:
+        raise ValueError(
+            f"`p` and `q` must have the same number of actions, "
+            f"found {p.num_samples} and {q.num_samples}."
+        )
+    batch = torch.broadcast_shapes(p.batch_shape, q.batch_shape)
+    actions = p._actions
+    if actions is None:
+        actions = torch.arange(p.num_samples, device=p.probs.device)
+    log_q, _ = q._look_up(actions.expand(*batch, -1))
+    # Without mass, a huge gap would overflow in the backward pass and be multiplied by 0.
+    gap = zero_at_or_below(at_least(p._log_probs, VANISHING) - log_q, p.probs.detach(), 0)
+    return (p.probs * gap).sum(-1)

@@ -1,0 +1,19 @@
+"""Tensors in, tensors out. Every masking rule of the library is written here, once."""
+
+from ._advantages import group_advantages
+from ._aggregate import aggregate
+from ._kl import approx_kl
+from ._statistics import masked_mean, masked_normalize, masked_sum, masked_var
+from ._tokens import token_log_probs, token_log_probs_from_hidden
+
+__all__ = [
+    "aggregate",
+    "approx_kl",
+    "group_advantages",
+    "masked_mean",
+    "masked_normalize",
+    "masked_sum",
+    "masked_var",
+    "token_log_probs",
+    "token_log_probs_from_hidden",
+]

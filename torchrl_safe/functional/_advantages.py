@@ -1,0 +1,40 @@
+"""Advantages from the rewards of samples that share a prompt."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ._checks import check_broadcast, check_choice, check_integer
+from ._mask import GroupedMask, Mask, divide_or_zero, widen
+
+
+def group_advantages(
+    rewards: Tensor, groups: Tensor, mask: Tensor | None = None, *, method: str = "grpo"
+) -> Tensor:
+    """Compare each reward with the others of its group.
+
+    A masked sample, a group of one and a group of equal rewards get 0.
+
+    Args:
+        rewards: One for each sample, in any shape.
+        groups: Each sample's group id: any integers, in any order. Broadcasts to `rewards`.
+        mask: Broadcasts to `rewards`. A float weights a sample in its group's statistics.
+        method: `"grpo"` is `(r − mean) / std` with the unbiased std (Shao et al. 2024),
+            `"dr_grpo"` is `r − mean` (Liu et al. 2025), and `"rloo"` is `r` minus the mean of
+            the others (Ahmadian et al. 2024).
+    """
+    check_choice("method", method, ("grpo", "dr_grpo", "rloo"))
+    counted = Mask.parse(mask, rewards, "rewards")
+    check_integer("groups", groups)
+    check_broadcast("groups", groups, rewards.shape, "`rewards`")
+    rewards = widen(rewards)
+    peers = GroupedMask(counted, groups.expand_as(rewards))
+
+    if method == "grpo":
+        return peers.normalize(rewards, None, eps=1e-8)
+    centered = peers.center(rewards)
+    if method == "dr_grpo":
+        return centered
+    size = peers.count(rewards)
+    own = 1 if peers.weight is None else peers.weight.to(size.dtype)
+    return divide_or_zero(centered * size, size - own)

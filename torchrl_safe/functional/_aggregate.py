@@ -1,0 +1,61 @@
+"""From a loss for each token to one number."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._checks import assert_async, check_choice, check_non_negative
+from ._distributed import Group, sum_over_ranks
+from ._mask import Mask, divide_or_zero
+
+MODES = ("token_mean", "sequence_mean", "sequence_sum")
+
+
+def aggregate(
+    loss: Tensor,
+    mask: Tensor | None,
+    mode: str = "token_mean",
+    *,
+    normalizer: float | Tensor | None = None,
+    group: Group = None,
+) -> Tensor:
+    """Reduce a `[..., tokens]` loss to a scalar, which is 0 if no token counts.
+
+    Args:
+        loss: The last dimension runs along a sequence.
+        mask: Broadcasts to `loss`. Non-zero counts, and a float is also a weight.
+        mode: `"token_mean"` averages over all tokens (DAPO, Yu et al. 2025). `"sequence_mean"`
+            averages within each sequence (GRPO, Shao et al. 2024) and `"sequence_sum"` sums
+            within each; both then average over the sequences that have a token.
+        normalizer: Replaces the final divisor: the whole batch's count of tokens or sequences
+            under gradient accumulation, or the constant of Dr. GRPO (Liu et al. 2025).
+        group: A process group, as in `masked_sum`. A `normalizer` then stands for all ranks.
+    """
+    check_choice("mode", mode, MODES)
+    return aggregate_under(Mask.parse(mask, loss, "loss", group), loss, mode, normalizer)
+
+
+def aggregate_under(
+    mask: Mask, loss: Tensor, mode: str, normalizer: float | Tensor | None
+) -> Tensor:
+    local = mask.local()
+    totals, counts = local.sum(loss, -1), local.count(loss, -1)
+    if mode == "sequence_mean":
+        totals = divide_or_zero(totals, counts)
+    if mode != "token_mean":
+        counts = (counts > 0).to(totals.dtype)
+    total = sum_over_ranks(totals.sum(), mask.group)
+    if normalizer is None:
+        return divide_or_zero(total, sum_over_ranks(counts.sum(), mask.group))
+    return divide_or_zero(total, _as_divisor(normalizer, total))
+
+
+def _as_divisor(normalizer: float | Tensor, total: Tensor) -> Tensor:
+    if not isinstance(normalizer, Tensor):
+        check_non_negative("normalizer", normalizer)
+        return torch.full_like(total, normalizer)
+    if normalizer.numel() != 1:
+        raise ValueError(f"`normalizer` must be one number, found shape {tuple(normalizer.shape)}.")
+    assert_async(normalizer >= 0, "`normalizer` must be 0 or more, found a negative value or NaN.")
+    return normalizer.reshape(()).to(total.dtype)

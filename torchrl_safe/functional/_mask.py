@@ -1,0 +1,139 @@
+"""What a mask means, and the statistics of the positions that it keeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._checks import assert_async, check_broadcast, check_tensor
+from ._distributed import Group, max_over_ranks, sum_over_ranks
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def widen(x: Tensor) -> Tensor:
+    """Cast half precision and integers to float32, in which they are accumulated and returned."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
+    """Read non-zero as "counts", and refuse additive masks, in which it means the opposite."""
+    check_tensor(name, mask)
+    if mask.dtype == torch.bool:
+        return mask
+    assert_async(
+        mask >= 0,
+        f"`{name}` holds a negative value or NaN, but must be 0 (masked) or positive (counts). "
+        "For an additive mask of 0 and -inf, pass `mask == 0`.",
+    )
+    return mask != 0
+
+
+def divide_or_zero(total: Tensor, count: Tensor) -> Tensor:
+    """Divide, with 0 in place of the 0 / 0 of an empty set."""
+    return total / torch.where(count > 0, count, math.inf)
+
+
+class Mask:
+    """The positions that count (all of them if `keep` is None), their weights, and their ranks."""
+
+    def __init__(
+        self, keep: Tensor | None = None, weight: Tensor | None = None, group: Group = None
+    ) -> None:
+        self.keep = keep
+        self.weight = weight
+        self.group = group
+
+    @staticmethod
+    def parse(mask: Tensor | None, data: Tensor, name: str, group: Group = None) -> Mask:
+        """Check a user's mask against `data`, the argument called `name`."""
+        check_tensor(name, data)
+        if mask is None:
+            return Mask(group=group)
+        keep = as_bool(mask)
+        check_broadcast("mask", mask, data.shape, f"`{name}`")
+        return Mask(keep, mask if mask.is_floating_point() else None, group)
+
+    def local(self) -> Mask:
+        return Mask(self.keep, self.weight)
+
+    def clear(self, x: Tensor, fill: float | Tensor = 0) -> Tensor:
+        """Replace what is masked. Only sums and differences may come before this."""
+        if self.keep is None:
+            return x
+        if x.dtype == torch.bool and not isinstance(fill, Tensor):
+            fill = bool(fill)  # a number would promote the result
+        return torch.where(self.keep, x, fill)
+
+    def weigh(self, x: Tensor) -> Tensor:
+        x = self.clear(widen(x))
+        return x if self.weight is None else x * self.weight.to(x.dtype)
+
+    def sum(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._add_up(self.weigh(x), dim, keepdim)
+
+    def count(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The total weight of the positions of `x`."""
+        each = self.keep if self.weight is None else self.weight
+        if each is None:
+            each = x.new_ones(())
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return self._add_up(each.to(dtype).expand_as(x), dim, keepdim)
+
+    def mean(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        if self.keep is None and self.weight is None and self.group is None and x.numel():
+            return widen(x).mean(dim, keepdim)
+        return divide_or_zero(self.sum(x, dim, keepdim), self.count(x, dim, keepdim))
+
+    def max(self, x: Tensor, dim: Dims = None) -> Tensor:
+        """The largest value that counts, or -inf."""
+        if not x.numel():
+            return max_over_ranks(x.sum(dim) - math.inf, self.group)
+        largest = self.clear(x, -math.inf).amax(() if dim is None else dim)
+        return max_over_ranks(largest, self.group)
+
+    def center(self, x: Tensor, dim: Dims = None) -> Tensor:
+        """Subtract the mean; 0 where masked."""
+        x = widen(x)
+        x = x - self.mean(x, dim, keepdim=True)
+        # The second pass removes the rounding of the first, so equal values give exactly 0.
+        return self.clear(x - self.mean(x, dim, keepdim=True))
+
+    def var(
+        self, x: Tensor, dim: Dims = None, keepdim: bool = False, correction: float = 1
+    ) -> Tensor:
+        deviation = self.clear(widen(x) - self.mean(x, dim, keepdim=True))
+        return self._spread(deviation, dim, keepdim, correction)
+
+    def normalize(self, x: Tensor, dim: Dims, eps: float, correction: float = 1) -> Tensor:
+        centered = self.center(x, dim)
+        var = self._spread(centered, dim, True, correction)
+        # An infinite variance turns rows without spread into 0, and keeps sqrt's slope finite.
+        std = torch.where(var == 0, math.inf, var).sqrt().clamp_min(eps)
+        return self.clear(centered / std)
+
+    def _spread(self, centered: Tensor, dim: Dims, keepdim: bool, correction: float) -> Tensor:
+        squares = self.sum(centered.square(), dim, keepdim)
+        return divide_or_zero(squares, self.count(centered, dim, keepdim) - correction)
+
+    def _add_up(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+        return sum_over_ranks(x.sum(dim, keepdim), self.group)
+
+
+class GroupedMask(Mask):
+    """A mask whose statistics are taken within each id, and given back at every position."""
+
+    def __init__(self, mask: Mask, ids: Tensor) -> None:
+        keep = torch.ones_like(ids, dtype=torch.bool) if mask.keep is None else mask.keep
+        super().__init__(keep, mask.weight)
+        flat = ids.flatten().contiguous()
+        # An id's first place in sorted order numbers the groups without torch.unique's sync.
+        self.slot = torch.searchsorted(flat.sort().values, flat)
+
+    def _add_up(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+        totals = x.new_zeros(x.numel()).index_add(0, self.slot, x.flatten())
+        return totals[self.slot].view(x.shape)

@@ -1,0 +1,74 @@
+"""What the PPO and SAC losses share: their networks' parameters and their value estimator."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.objectives.value import ValueEstimatorBase
+
+from ..functional._checks import check_choice
+from . import _compat
+from ._estimators import MaskedEstimator, upgrade
+from ._module import MaskedModule
+from ._validity import Validity, path
+
+
+class MaskedLoss(MaskedModule):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _compat.inherit_annotations(cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_choice("reduction", self.reduction, ("mean", "sum", "none"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("loss_mask_key", "group"):
+            self._brief_estimator()
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
+        """As in TorchRL. The estimator follows this loss's `loss_mask_key` and `group`."""
+        result = super().make_value_estimator(value_type, **hyperparams)
+        if not isinstance(value_type, ValueEstimatorBase):
+            upgrade(self._value_estimator)
+        self._brief_estimator()
+        return result
+
+    def _brief_estimator(self) -> None:
+        if isinstance(self._value_estimator, MaskedEstimator):
+            self._value_estimator.loss_mask_key = self.loss_mask_key
+            self._value_estimator.group = self.group
+
+    def _estimator_input(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
+        """A copy for the estimator. One that is not ours gets it cleared, and cut at the gaps."""
+        estimator = self.value_estimator
+        if isinstance(estimator, MaskedEstimator) or valid.keep is None:
+            return data.copy()
+        data = valid.clear_inputs(data, list(data.keys()))
+        done_key = path("next", self.tensor_keys.done)
+        terminated_key = path("next", self.tensor_keys.terminated)
+        done = data.get(done_key)
+        data.set(terminated_key, data.get(terminated_key, done))
+        return data.set(done_key, valid.cut_episodes(done, estimator._get_time_dim(None, data)))
+
+
+def holding(module: nn.Module, params: TensorDictBase | None) -> Any:
+    """A context in which `module` holds `params`. Most often it already does, which is free."""
+    if params is None or (not torch.compiler.is_compiling() and _holds(module, params)):
+        return contextlib.nullcontext()
+    return _compat.swap_in(params, module)
+
+
+def _holds(module: nn.Module, params: TensorDictBase) -> bool:
+    for name, entry in params.items():
+        if isinstance(entry, torch.Tensor):
+            if module._parameters.get(name) is not entry and module._buffers.get(name) is not entry:
+                return False
+        elif (child := module._modules.get(name)) is None or not _holds(child, entry):
+            return False
+    return True

@@ -1,0 +1,175 @@
+"""Which steps and agents of a tensordict count, and the clearing of those that do not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from ..functional._distributed import Group
+from ..functional._mask import Mask, as_bool
+
+
+def path(*keys: NestedKey) -> tuple[str, ...]:
+    """Join keys into one flat tuple."""
+    return tuple(
+        [part for key in keys for part in ((key,) if isinstance(key, str) else path(*key))]
+    )
+
+
+def require(data: TensorDictBase, key: NestedKey, role: str, remedy: str = "") -> Any:
+    value = data.get(key, None)
+    if value is None:
+        remedy = remedy or f"Add it, or name another entry with set_keys({role}=...)."
+        raise KeyError(
+            f"The `{role}` entry {key!r} is not in the tensordict, which holds "
+            f"{sorted(data.keys(True, True), key=str)}. {remedy}"
+        )
+    return value
+
+
+def pad_right(x: Tensor, ndim: int) -> Tensor:
+    return x if x.ndim == ndim else x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
+def previous(x: Tensor, dim: int) -> Tensor:
+    """Each step's predecessor along `dim`; the first step is its own."""
+    return torch.cat([x.narrow(dim, 0, 1), x.narrow(dim, 0, x.shape[dim] - 1)], dim)
+
+
+class Validity:
+    """A boolean mask that lines up with data from the left, as batch dimensions do.
+
+    `keep` is None when everything counts. `in_group` says that a per-agent mask came from a nested
+    tensordict whose batch size includes the agents.
+    """
+
+    def __init__(self, keep: Tensor | None, group: Group = None, in_group: bool = False) -> None:
+        self.keep = keep
+        self.group = group
+        self.in_group = in_group
+
+    def within(self, keep: Tensor, in_group: bool = False) -> Validity:
+        """What counts here and in `keep` as well."""
+        if self.keep is not None:
+            _check_lined_up(self.keep, keep.shape)
+            ndim = max(keep.ndim, self.keep.ndim)
+            keep = pad_right(keep, ndim) & pad_right(self.keep, ndim)
+        return Validity(keep, self.group, self.in_group or in_group)
+
+    def within_entry(self, data: TensorDictBase, key: NestedKey, invert: bool = False) -> Validity:
+        keep = as_bool(data.get(key), "/".join(path(key)))
+        while keep.ndim > data.batch_dims and keep.shape[-1] == 1:
+            keep = keep.squeeze(-1)
+        in_group = keep.ndim > data.batch_dims and _parent(data, key).batch_dims >= keep.ndim
+        return self.within(~keep if invert else keep, in_group)
+
+    def over(self, x: Tensor) -> Mask:
+        """The mask for `x`. What agents share counts as long as one of them does."""
+        keep = self.keep
+        if keep is None:
+            return Mask(group=self.group)
+        if keep.ndim > x.ndim:
+            keep = keep.flatten(x.ndim).any(-1)
+        if keep.shape != x.shape[: keep.ndim]:
+            _check_lined_up(keep, x.shape)
+            for dim in range(keep.ndim):
+                if x.shape[dim] == 1:
+                    keep = keep.any(dim, keepdim=True)
+        return Mask(pad_right(keep, x.ndim), group=self.group)
+
+    def clear(self, x: Tensor, fill: float | Tensor = 0) -> Tensor:
+        return x if self.keep is None else self.over(x).clear(x, fill)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.over(x).mean(x)
+
+    def reduce(self, loss: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
+        """Apply a TorchRL `reduction`, under the weights of prioritised replay if there are any."""
+        mask = self.over(loss)
+        if weight is not None:
+            while weight.ndim > loss.ndim:
+                weight = weight.squeeze(-1) if weight.shape[-1] == 1 else _too_fine(weight, loss)
+            mask = Mask(mask.keep, mask.clear(pad_right(weight, loss.ndim)), self.group)
+        if reduction == "none":
+            return mask.weigh(loss)
+        return mask.mean(loss) if reduction == "mean" else mask.sum(loss)
+
+    def cut_episodes(self, done: Tensor, time_dim: int) -> Tensor:
+        """End an episode at every masked step and just before it."""
+        keep = self.over(done).keep
+        return done if keep is None else done | ~(keep & keep.roll(-1, time_dim))
+
+    def clear_inputs(self, data: TensorDictBase, keys: Iterable[NestedKey]) -> TensorDictBase:
+        """A shallow copy of `data` in which the entries at `keys` are zero where masked."""
+        cleared = data.copy()
+        if self.keep is None:
+            return cleared
+        for key, leaf in leaves(data, keys):
+            mask = self.over_input(data, key, leaf)
+            leaf = mask.clear(leaf)
+            if key[-1] == "is_init" and data.batch_dims and mask.keep is not None:
+                # A recurrent state must not run from padding into the steps after it.
+                leaf = leaf | (mask.keep & ~previous(mask.keep, data.batch_dims - 1))
+            cleared.set(key, leaf)
+        return cleared
+
+    def over_input(self, data: TensorDictBase, key: tuple[str, ...], leaf: Tensor) -> Mask:
+        """The mask for a network's input, which may be one agent's or shared by all."""
+        keep = self.keep
+        if keep is None or keep.ndim <= data.batch_dims or self._is_per_agent(data, key, leaf):
+            return self.over(leaf)
+        return Validity(keep.flatten(data.batch_dims).any(-1)).over(leaf)
+
+    def _is_per_agent(self, data: TensorDictBase, key: tuple[str, ...], leaf: Tensor) -> bool:
+        # Shape alone cannot tell: a global state may have as many features as there are agents.
+        assert self.keep is not None
+        ndim = self.keep.ndim
+        if leaf.shape[:ndim] != self.keep.shape:
+            return False
+        if _parent(data, key).batch_dims >= ndim:
+            return True
+        is_nested = key[:-1] not in ((), ("next",))
+        has_features = leaf.ndim > ndim or not leaf.is_floating_point()
+        return not self.in_group and (is_nested or has_features)
+
+
+def leaves(data: TensorDictBase, keys: Iterable[NestedKey]) -> list[tuple[tuple[str, ...], Tensor]]:
+    """The tensors at or under those of `keys` that `data` has."""
+    found = []
+    for key in keys:
+        entry = data.get(key, None)
+        if isinstance(entry, Tensor):
+            found.append((path(key), entry))
+        elif is_tensor_collection(entry):
+            found += [
+                (path(key, inner), leaf)
+                for inner, leaf in entry.items(True, True)
+                if isinstance(leaf, Tensor)
+            ]
+    return found
+
+
+def _parent(data: TensorDictBase, key: NestedKey) -> TensorDictBase:
+    above = path(key)[:-1]
+    return data.get(above) if above else data
+
+
+def _check_lined_up(keep: Tensor, shape: torch.Size) -> None:
+    if any(a != b and a != 1 and b != 1 for a, b in zip(keep.shape, shape, strict=False)):
+        raise ValueError(
+            f"The mask of `loss_mask_key` has shape {tuple(keep.shape)}, which does not line up "
+            f"from the left with data of shape {tuple(shape)}. It needs one entry for each step, "
+            "or for each step and agent."
+        )
+
+
+def _too_fine(weight: Tensor, loss: Tensor) -> Tensor:
+    raise ValueError(
+        f"`priority_weight` has shape {tuple(weight.shape)}, but needs at most one entry for each "
+        f"entry of the loss, {tuple(loss.shape)}."
+    )
