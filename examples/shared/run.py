@@ -2,9 +2,12 @@
 
 import argparse
 import csv
+import json
+import logging
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
@@ -17,6 +20,8 @@ from torchrl import modules, objectives
 from tqdm import tqdm
 
 import torchrl_safe
+
+PACKAGES = ("torchrl_safe", "torch", "tensordict", "torchrl", "gymnasium", "lbforaging", "benchmarl", "vmas")
 
 
 @dataclass(kw_only=True)
@@ -50,6 +55,7 @@ def parse(*presets: Settings, by: tuple[str, ...] = ("env",)) -> Settings:
     given = {name: value for name, value in vars(peek.parse_known_args()[0]).items() if value}
     best = max(presets, key=lambda preset: sum(getattr(preset, k) == v for k, v in given.items()))
     settings = tyro.cli(type(best), default=best, description=sys.modules["__main__"].__doc__)
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     torch.set_num_threads(settings.threads)
     torch.manual_seed(settings.seed)
     return settings
@@ -86,6 +92,10 @@ class Report:
         self.title = f"{name}-{settings.env}-{settings.impl}-seed{settings.seed}"
         self.folder = settings.out or Path("runs") / self.title
         self.folder.mkdir(parents=True, exist_ok=True)
+        installed = {package.name.lower(): package.version for package in distributions()}
+        versions = {name: installed[name] for name in PACKAGES if name in installed}
+        about = {"settings": asdict(settings) | {"out": None}, "versions": versions}
+        (self.folder / "run.json").write_text(json.dumps(about, indent=2))
         self.bar = tqdm(total=settings.frames, unit="frame", mininterval=1)
         self.curve: list[tuple[int, float]] = []
         self.frames, self.start = 0, time.perf_counter()

@@ -16,6 +16,7 @@ from ..distributions import MaskedCategorical
 from ..distributions._adapt import as_masked
 from ..functional._checks import assert_async, check_choice
 from ..functional._mask import Mask, widen
+from ._compat import swap_in
 from ._estimators import MaskedEstimator
 from ._loss import MaskedLoss, holding
 from ._validity import Validity, leaves, path, require
@@ -106,8 +107,15 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         return inputs, dist, q
 
     def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
-        outputs = self._vmap_qnetworkN0(inputs, params)
-        return widen(require(outputs, self.tensor_keys.action_value, "action_value"))
+        key = self.tensor_keys.action_value
+        # On a CPU a loop beats vmap, which splits each linear layer into two slower kernels.
+        if not self.log_alpha.is_cpu or self._vmap_randomness == "same":
+            return widen(require(self._vmap_qnetworkN0(inputs, params), key, "action_value"))
+        values = []
+        for member in params.unbind(0):
+            with swap_in(member, self.qvalue_network):
+                values.append(require(self.qvalue_network(inputs.copy()), key, "action_value"))
+        return widen(torch.stack(values))
 
     def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
         """Q-values for the actor's loss, which trains an upstream encoder but not the critics."""

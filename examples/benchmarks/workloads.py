@@ -1,0 +1,64 @@
+"""A synthetic masked task, and any library's losses on it from the same weights."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl import modules, objectives
+from torchrl.envs import ExplorationType
+
+INPUTS, ACTIONS = 32, 16
+LOSSES = ("DiscreteSACLoss", "PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "IPPOLoss")
+
+
+def mlp(outputs: int, width: int) -> nn.Module:
+    return modules.MLP(INPUTS, outputs, num_cells=[width, width], activation_class=nn.ReLU)
+
+
+def random_mask(*shape: int, legal: float = 0.5) -> torch.Tensor:
+    """At least one action of each row is legal."""
+    mask = torch.rand(shape) < legal
+    return mask.scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), True)
+
+
+def build_loss(name: str, library: Any, width: int, **distribution_options: Any) -> Any:
+    """`library` is `torchrl_safe`, or None for TorchRL."""
+    torch.manual_seed(0)
+    actor = modules.ProbabilisticActor(
+        TensorDictModule(mlp(ACTIONS, width), ["observation"], ["logits"]),
+        in_keys={"logits": "logits", "mask": "action_mask"},
+        distribution_class=(library or modules).MaskedCategorical,
+        distribution_kwargs=distribution_options,
+        default_interaction_type=ExplorationType.RANDOM,
+        return_log_prob=True,
+    )
+    home = library or (objectives if hasattr(objectives, name) else objectives.multiagent)
+    if name != "DiscreteSACLoss":
+        critic = TensorDictModule(mlp(1, width), ["observation"], ["state_value"])
+        return getattr(home, name)(actor, critic, normalize_advantage=True)
+    critic = TensorDictModule(mlp(ACTIONS, width), ["observation"], ["action_value"])
+    loss = home.DiscreteSACLoss(actor, critic, action_space="categorical", target_entropy=1.0)
+    loss.make_value_estimator(gamma=0.99)
+    loss.updater = objectives.SoftUpdate(loss, eps=0.995)
+    return loss
+
+
+@torch.no_grad()
+def record_batch(actor: Any, shape: tuple[int, ...], legal: float = 0.5) -> TensorDict:
+    """Random states, `actor`'s actions in them, and rewards that depend on both."""
+
+    def state() -> dict[str, torch.Tensor]:
+        observation = torch.randn(*shape, INPUTS)
+        return {"observation": observation, "action_mask": random_mask(*shape, ACTIONS, legal=legal)}
+
+    batch = actor(TensorDict(state(), shape))
+    reward = batch["observation"].gather(-1, batch["action"].unsqueeze(-1))
+    terminated = torch.rand(*shape, 1) < 0.05
+    batch["next"] = state() | {"reward": reward, "terminated": terminated, "done": terminated}
+    return batch.update({"advantage": reward, "value_target": reward + torch.randn_like(reward)})
+
+
+def total(losses: TensorDict) -> torch.Tensor:
+    return sum(value for name, value in losses.items() if name.startswith("loss_"))
