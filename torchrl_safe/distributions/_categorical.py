@@ -23,7 +23,7 @@ from ..functional._checks import (
 from ..functional._logits import (
     VANISHING,
     at_least,
-    check_drawable,
+    best,
     cool,
     default_floor,
     draw,
@@ -56,10 +56,13 @@ class MaskedCategorical(modules.MaskedCategorical):
         temperature: Divides the logits. At 0 samples are greedy and the log-probs are unscaled.
         validate_args: Wait for the device and raise on NaN or +inf at a legal action, on repeated
             `indices`, and on the `log_prob` of an illegal action.
+
+    Attributes:
+        empty: Which rows have no legal action.
     """
 
     # The lazy values, which `expand` and pickling drop.
-    _DERIVED = ("logits", "probs", "empty", "_log_probs")
+    _DERIVED = ("logits", "probs")
 
     def __init__(
         self,
@@ -102,8 +105,9 @@ class MaskedCategorical(modules.MaskedCategorical):
             legal = values != 0 if legal is None else legal & (values != 0)
             values = torch.where(legal, values, 1).log()  # log(0) has an infinite slope
 
-        scores, self._top = legal_scores(values, legal)
+        scores, self.empty = legal_scores(values, legal)
         self._scores = cool(scores, temperature_divisor(temperature))
+        self._log_probs = self._scores.log_softmax(-1)
         self._actions = None if actions is None else torch.where(self.empty[..., None], 0, actions)
         self._mask = legal if indices is None else indices
         self._sparse_mask = indices is not None
@@ -123,15 +127,6 @@ class MaskedCategorical(modules.MaskedCategorical):
         """Probabilities, exactly 0 for an illegal action."""
         return self._scores.softmax(-1)
 
-    @lazy_property
-    def empty(self) -> Tensor:
-        """Which rows have no legal action."""
-        return self._top.isneginf()
-
-    @lazy_property
-    def _log_probs(self) -> Tensor:
-        return self._scores.log_softmax(-1)
-
     @property
     def mask(self) -> Tensor:
         """The dense mask, as booleans."""
@@ -150,8 +145,7 @@ class MaskedCategorical(modules.MaskedCategorical):
     @property
     def mode(self) -> Tensor:
         """The most likely action, the first of them in a tie."""
-        check_drawable(self._top)
-        return self._encode(self._actions_at(self._scores.argmax(-1, True)).squeeze(-1))
+        return self._encode(self._actions_at(best(self._scores)).squeeze(-1))
 
     def sample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
         """Draw legal actions, in the shape `[*sample_shape, *batch_shape]`."""
@@ -159,11 +153,9 @@ class MaskedCategorical(modules.MaskedCategorical):
         if self.temperature == 0:
             mode = self.mode
             return mode.expand(shape + mode.shape).clone()
-        check_drawable(self._top)
-        actions = self._actions_at(draw(self._scores.detach().softmax(-1), math.prod(shape)))
-        if not shape:
-            return self._encode(actions.squeeze(-1))
-        return self._encode(actions.movedim(-1, 0).reshape(shape + self._batch_shape))
+        actions = self._actions_at(draw(self._scores, math.prod(shape)))
+        actions = actions.movedim(-1, 0) if shape else actions
+        return self._encode(actions.contiguous().view(shape + self._batch_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Exact for a legal action, even below the floor; the floor for any other index."""
@@ -193,8 +185,8 @@ class MaskedCategorical(modules.MaskedCategorical):
         """The same distribution, repeated over a larger batch."""
         new = copy.copy(self)
         new._batch_shape = torch.Size(batch_shape)
-        new._top = self._top.expand(new._batch_shape)
-        for name in ("_scores", "_actions", "_mask"):
+        new.empty = self.empty.expand(new._batch_shape)
+        for name in ("_scores", "_log_probs", "_actions", "_mask"):
             if (tensor := getattr(self, name)) is not None:
                 setattr(new, name, tensor.expand(*batch_shape, self._num_events))
         return new
@@ -222,11 +214,12 @@ class MaskedCategorical(modules.MaskedCategorical):
     def _look_up(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probs of `[..., m]` actions, and which of them are illegal."""
         slots, absent = self._find(actions)
-        illegal = absent | _take(self._scores.detach(), slots).isneginf()
-        log_prob = _take(self._log_probs, slots)
-        # Legal logits a whole float range apart overflow. A row of NaN stays NaN.
-        log_prob = at_least(log_prob, torch.finfo(log_prob.dtype).min)
-        return torch.where(illegal & (log_prob <= 0), self.floor, log_prob), illegal
+        log_probs = self._log_probs
+        if slots.shape[:-1] != self._batch_shape:
+            log_probs = log_probs.expand(*slots.shape[:-1], -1)
+        log_prob = log_probs.gather(-1, slots)
+        illegal = absent | log_prob.isneginf()
+        return log_prob.masked_fill(illegal, self.floor), illegal
 
     def _find(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Where each action sits in `probs`, and whether it is absent from there."""
@@ -254,7 +247,7 @@ class MaskedCategorical(modules.MaskedCategorical):
         return torch.broadcast_shapes(actions.shape, self._batch_shape)
 
     def _validate_parameters(self, name: str) -> None:
-        broken = ~(self._top < math.inf)
+        broken = ~(self._scores.amax(-1) < math.inf)
         if broken.any():
             raise ValueError(
                 f"`{name}` is NaN, +inf or out of range at a legal action in {int(broken.sum())} "
@@ -265,12 +258,6 @@ class MaskedCategorical(modules.MaskedCategorical):
             listed = torch.where(self._scores.isneginf(), -1, self._actions).sort(-1).values
             if ((listed.diff() == 0) & (listed[..., 1:] >= 0)).any():
                 raise ValueError("`indices` lists an action twice. Pad with `padding_value`.")
-
-
-def _take(values: Tensor, slots: Tensor) -> Tensor:
-    if values.shape[:-1] != slots.shape[:-1]:
-        values = values.expand(*slots.shape[:-1], -1)
-    return values.gather(-1, slots)
 
 
 def _logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor]:

@@ -11,7 +11,7 @@ from torch.distributions import constraints
 from torchrl import modules
 from torchrl.modules.distributions import ReparamGradientStrategy
 
-from ..functional._logits import check_drawable
+from ..functional._logits import best
 from ._categorical import MaskedCategorical
 
 
@@ -67,10 +67,9 @@ class MaskedOneHotCategorical(MaskedCategorical, modules.MaskedOneHotCategorical
         if self.grad_method is ReparamGradientStrategy.PassThrough or self.temperature == 0:
             hard, soft = self.sample(shape), self._spread(self.probs)
         else:
-            check_drawable(self._top)
             noisy = self._log_probs + _gumbel(shape + self.param_shape, self._scores)
             soft = self._spread(noisy.softmax(-1))
-            hard = self._encode(soft.argmax(-1))
+            hard = self._encode(best(soft).squeeze(-1))
         return (hard + (soft - soft.detach())).to(self._input_dtype)
 
     def _spread(self, listed: Tensor) -> Tensor:

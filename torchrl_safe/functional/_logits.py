@@ -14,6 +14,12 @@ from ._checks import assert_async, check_non_negative
 
 # exp and exp2 of this are exactly 0 in every dtype, and a product with it cannot overflow.
 VANISHING = -2000.0
+# Up to this many entries, one `where` is quicker than the four kernels that do not branch.
+_FEW = 4096
+_UNDRAWABLE = (
+    "A legal action has a logit of NaN or +inf (or a NaN, infinite or negative prob), so no action "
+    "can be chosen. Check the network's output, and that non-zero in `mask` means legal."
+)
 
 
 def default_floor(num_actions: int) -> float:
@@ -33,7 +39,7 @@ def zero_at_or_below(x: Tensor, gate: Tensor, level: float) -> Tensor:
     That kernel selects without branching. On the CPU `where` branches, and is some twenty times
     slower under a mask that it cannot predict.
     """
-    return torch.ops.aten.threshold_backward(x, gate, level)
+    return torch.ops.aten.threshold_backward.default(x, gate, level)
 
 
 def at_least(x: Tensor, level: float) -> Tensor:
@@ -42,18 +48,20 @@ def at_least(x: Tensor, level: float) -> Tensor:
 
 
 def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Scores, and each row's largest. Where that is -inf, action 0 has been made legal."""
+    """Scores, and which rows had no legal action. In those, action 0 has been made legal."""
     if legal is None:
         scores = logits.clone()
+    elif torch.compiler.is_compiling() or logits.numel() <= _FEW or not logits.is_cpu:
+        scores = torch.where(legal, logits, -math.inf)
     else:
         gate = legal.view(torch.uint8).to(logits.dtype)  # a cast from bool is not vectorised
         # (gate - 1) / gate is 0 for a legal action and -inf for an illegal one.
         scores = torch.addcdiv(zero_at_or_below(logits, gate, 0), gate - 1, gate)
     # Autograd need not know: a softmax over one action passes no gradient back.
     values = scores.detach()
-    top = values.amax(-1)
-    values.select(-1, 0).masked_fill_(top.isneginf(), 0)
-    return scores, top
+    empty = values.amax(-1).isneginf()
+    values.select(-1, 0).masked_fill_(empty, 0)
+    return scores, empty
 
 
 def cool(scores: Tensor, divisor: float) -> Tensor:
@@ -61,20 +69,25 @@ def cool(scores: Tensor, divisor: float) -> Tensor:
     return scores if divisor == 1 else (scores - scores.detach().amax(-1, True)) / divisor
 
 
-def check_drawable(top: Tensor) -> None:
-    assert_async(
-        top < math.inf,
-        "A legal action has a logit of NaN or +inf (or a NaN, infinite or negative prob), so no "
-        "action can be chosen. Check the network's output, and that True in `mask` means legal.",
-    )
+def best(scores: Tensor) -> Tensor:
+    """The `[..., 1]` index of each row's first largest score."""
+    top, index = scores.detach().max(-1, True)
+    assert_async(top < math.inf, _UNDRAWABLE)
+    return index
 
 
-def draw(probs: Tensor, count: int) -> Tensor:
-    """Sample `[..., count]` indices by inverting the CDF.
+def draw(scores: Tensor, count: int) -> Tensor:
+    """Sample `[..., count]` indices.
 
-    The CDF is summed in integers. That is exact in any order, so an action of probability 0 has
-    no width on any device, and one of 250,000 keeps its precision.
+    Asked for two or more, `multinomial` inverts the CDF. For one it draws noise for every action,
+    which is far slower. In float32 the CDF would be too coarse for a large vocabulary.
     """
-    cdf = (probs * 2.0**50).long().cumsum(-1)
-    uniform = torch.rand((*cdf.shape[:-1], count), dtype=torch.float64, device=cdf.device)
-    return torch.searchsorted(cdf, (uniform * cdf[..., -1:]).long(), right=True)
+    probs = scores.detach().softmax(-1).double()
+    rows = probs if probs.ndim == 2 else probs.reshape(-1, probs.shape[-1])
+    try:
+        drawn = torch.multinomial(rows, max(count, 2), True)[:, :count]
+    except RuntimeError as error:
+        if "invalid multinomial" not in str(error):
+            raise
+        raise RuntimeError(_UNDRAWABLE) from None
+    return drawn if probs.ndim == 2 else drawn.reshape(*probs.shape[:-1], count)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -35,7 +35,12 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
 
 def divide_or_zero(total: Tensor, count: Tensor) -> Tensor:
     """Divide, with 0 in place of the 0 / 0 of an empty set."""
-    return total / torch.where(count > 0, count, math.inf)
+    return total / _or_infinite(count)
+
+
+def _or_infinite(divisor: Tensor) -> Tensor:
+    """Infinity in place of a divisor that is not positive: it gives 0, and still passes on a NaN."""
+    return torch.threshold(divisor, 0, math.inf)
 
 
 class Mask:
@@ -47,6 +52,7 @@ class Mask:
         self.keep = keep
         self.weight = weight
         self.group = group
+        self._counted: list[tuple[tuple[Any, ...], Tensor]] = []
 
     @staticmethod
     def parse(mask: Tensor | None, data: Tensor, name: str, group: Group = None) -> Mask:
@@ -57,6 +63,10 @@ class Mask:
         keep = as_bool(mask)
         check_broadcast("mask", mask, data.shape, f"`{name}`")
         return Mask(keep, mask if mask.is_floating_point() else None, group)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.keep is None and self.weight is None and self.group is None
 
     def local(self) -> Mask:
         return Mask(self.keep, self.weight)
@@ -85,9 +95,9 @@ class Mask:
         return self._add_up(each.to(dtype).expand_as(x), dim, keepdim)
 
     def mean(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        if self.keep is None and self.weight is None and self.group is None and x.numel():
+        if self._is_plain and x.numel():
             return widen(x).mean(dim, keepdim)
-        return divide_or_zero(self.sum(x, dim, keepdim), self.count(x, dim, keepdim))
+        return self.sum(x, dim, keepdim) / self._divisor(x, dim, keepdim, 0)
 
     def max(self, x: Tensor, dim: Dims = None) -> Tensor:
         """The largest value that counts, or -inf."""
@@ -99,26 +109,40 @@ class Mask:
     def center(self, x: Tensor, dim: Dims = None) -> Tensor:
         """Subtract the mean; 0 where masked."""
         x = widen(x)
-        x = x - self.mean(x, dim, keepdim=True)
+        x = x - self.mean(x, dim, keepdim=dim is not None)
         # The second pass removes the rounding of the first, so equal values give exactly 0.
-        return self.clear(x - self.mean(x, dim, keepdim=True))
+        return self.clear(x - self.mean(x, dim, keepdim=dim is not None))
 
     def var(
         self, x: Tensor, dim: Dims = None, keepdim: bool = False, correction: float = 1
     ) -> Tensor:
+        if self._is_plain and x.numel() and not correction:
+            return widen(x).var(dim, correction=0, keepdim=keepdim)
         deviation = self.clear(widen(x) - self.mean(x, dim, keepdim=True))
         return self._spread(deviation, dim, keepdim, correction)
 
     def normalize(self, x: Tensor, dim: Dims, eps: float, correction: float = 1) -> Tensor:
         centered = self.center(x, dim)
         var = self._spread(centered, dim, True, correction)
-        # An infinite variance turns rows without spread into 0, and keeps sqrt's slope finite.
-        std = torch.where(var == 0, math.inf, var).sqrt().clamp_min(eps)
+        std = _or_infinite(var).sqrt().clamp_min(eps)
         return self.clear(centered / std)
 
     def _spread(self, centered: Tensor, dim: Dims, keepdim: bool, correction: float) -> Tensor:
-        squares = self.sum(centered.square(), dim, keepdim)
-        return divide_or_zero(squares, self.count(centered, dim, keepdim) - correction)
+        squares = centered * centered
+        if self.weight is not None:
+            squares = self.weigh(squares)
+        return self._add_up(squares, dim, keepdim) / self._divisor(centered, dim, keepdim, correction)
+
+    def _divisor(self, x: Tensor, dim: Dims, keepdim: bool, correction: float) -> Tensor:
+        """The count less `correction`, kept because a loss takes many means under one mask."""
+        request = (x.shape, x.dtype, dim, keepdim, correction)
+        for known, divisor in self._counted:
+            if known == request:
+                return divisor
+        count = self.count(x, dim, keepdim)
+        divisor = _or_infinite(count - correction if correction else count)
+        self._counted.append((request, divisor))
+        return divisor
 
     def _add_up(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
         return sum_over_ranks(x.sum(dim, keepdim), self.group)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Literal, overload
 
 import torch
@@ -152,5 +151,5 @@ def _read_tokens(tokens: Tensor, mask: Tensor | None, size: int) -> tuple[Tensor
 
 def _finish(results: Any, size: int, with_entropy: bool) -> Tensor | tuple[Tensor, Tensor]:
     log_prob, entropy = results[0].squeeze(-1), results[1].squeeze(-1)
-    log_prob = torch.where(log_prob == -math.inf, default_floor(size), log_prob)
+    log_prob = log_prob.masked_fill(log_prob.isneginf(), default_floor(size))
     return (log_prob, entropy) if with_entropy else log_prob

@@ -1,13 +1,10 @@
-"""What the PPO and SAC losses share: their networks' parameters and their value estimator."""
+"""What the PPO and SAC losses share: their checks and their value estimator."""
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
-from torch import nn
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ..functional._checks import check_choice
@@ -55,20 +52,3 @@ class MaskedLoss(MaskedModule):
         done = data.get(done_key)
         data.set(terminated_key, data.get(terminated_key, done))
         return data.set(done_key, valid.cut_episodes(done, estimator._get_time_dim(None, data)))
-
-
-def holding(module: nn.Module, params: TensorDictBase | None) -> Any:
-    """A context in which `module` holds `params`. Most often it already does, which is free."""
-    if params is None or (not torch.compiler.is_compiling() and _holds(module, params)):
-        return contextlib.nullcontext()
-    return _compat.swap_in(params, module)
-
-
-def _holds(module: nn.Module, params: TensorDictBase) -> bool:
-    for name, entry in params.items():
-        if isinstance(entry, torch.Tensor):
-            if module._parameters.get(name) is not entry and module._buffers.get(name) is not entry:
-                return False
-        elif (child := module._modules.get(name)) is None or not _holds(child, entry):
-            return False
-    return True

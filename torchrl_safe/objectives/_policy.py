@@ -22,7 +22,7 @@ from ._validity import Validity, leaves, path, require
 
 
 class Head:
-    """One action's distribution. Each method gives 0 where the head does not act."""
+    """One action's distribution. Its log-prob and KL are 0 where it does not act."""
 
     def __init__(self, dist: Any, valid: Validity) -> None:
         base = dist.base_dist if isinstance(dist, Independent) else dist
@@ -46,7 +46,7 @@ class Head:
             entropy = self.dist.entropy()
         except NotImplementedError:
             entropy = -sample_with_log_prob(self.dist, samples, self.dist.has_rsample)[1].mean(0)
-        return self.acting.clear(entropy)
+        return entropy
 
     def kl_from(self, old: Head, samples: int) -> Tensor:
         if isinstance(self.dist, MaskedCategorical):
@@ -114,6 +114,8 @@ class Policy:
     def entropy(self, samples: int) -> tuple[Tensor, TensorDictBase | None]:
         """The total, and each head's own if the policy reports them one by one."""
         each = {key: head.entropy(samples) for key, head in self.heads.items()}
+        if self.is_composite:
+            each = {key: self.heads[key].acting.clear(entropy) for key, entropy in each.items()}
         total = self._total(list(each.values()))
         if not self.is_composite or composite_lp_aggregate():
             return total, None

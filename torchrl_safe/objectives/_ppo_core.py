@@ -16,7 +16,8 @@ from ..functional._checks import check_choice
 from ..functional._distributed import rows_of_all_ranks
 from ..functional._mask import Mask, widen
 from . import _compat
-from ._loss import MaskedLoss, holding
+from ._loss import MaskedLoss
+from ._parameters import holding
 from ._policy import Policy
 from ._validity import Validity, require
 
@@ -178,7 +179,7 @@ class PPOCore(MaskedLoss):
         if not dims:
             warnings.warn("`normalize_advantage_exclude_dims` leaves nothing to normalise over.", stacklevel=2)
             return mask.clear(advantage)
-        return mask.normalize(advantage, dims, eps=1e-6)
+        return mask.normalize(advantage, dims if excluded else None, eps=1e-6)
 
     def _reduce(self, loss: Tensor, valid: Validity) -> Tensor:
         loss = valid.reduce(loss, self.reduction)
@@ -209,6 +210,8 @@ def _explained_variance(target: Tensor, value: Tensor, mask: Mask) -> Tensor:
     """Along the first dimension, as in TorchRL; 0 where nothing counts."""
     residual, total = mask.var(torch.stack([target - value, target]), 1, correction=0)
     explained = 1 - residual / (total + torch.finfo(target.dtype).eps)
+    if mask.keep is None and mask.group is None and len(target):
+        return explained
     return torch.where(mask.count(target, 0) > 0, explained, 0)
 
 

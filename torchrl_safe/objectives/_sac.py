@@ -16,9 +16,9 @@ from ..distributions import MaskedCategorical
 from ..distributions._adapt import as_masked
 from ..functional._checks import assert_async, check_choice
 from ..functional._mask import Mask, widen
-from ._compat import swap_in
 from ._estimators import MaskedEstimator
-from ._loss import MaskedLoss, holding
+from ._loss import MaskedLoss
+from ._parameters import find_slots, for_each_member, holding
 from ._validity import Validity, leaves, path, require
 
 
@@ -51,7 +51,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         inputs, dist, q = self._evaluate(tensordict, valid, self.qvalue_network_params)
         acting = valid.within(~dist.empty)
 
-        loss_qvalue, td_error = self._critic_terms(tensordict, valid, dist, q, alpha)
+        loss_qvalue, td_error = self._critic_terms(tensordict, valid, acting, dist, q, alpha)
         soft_value, entropy = _soft_value(dist, self._frozen(q, inputs), alpha)
         entropy = entropy.detach()
         loss_alpha = self.log_alpha * (entropy - self._entropy_target(dist))
@@ -84,7 +84,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         """The critics' loss alone, and the TD error of each step."""
         valid, weight = self._validity(tensordict), self._maybe_get_priority_weight(tensordict)
         _, dist, q = self._evaluate(tensordict, valid, self.qvalue_network_params)
-        loss, td_error = self._critic_terms(tensordict, valid, dist, q, self._alpha)
+        acting = valid.within(~dist.empty)
+        loss, td_error = self._critic_terms(tensordict, valid, acting, dist, q, self._alpha)
         return valid.reduce(loss, self.reduction, weight), {"td_error": td_error}
 
     def _evaluate(
@@ -108,14 +109,15 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
         key = self.tensor_keys.action_value
+
+        def run() -> Tensor:
+            return require(self.qvalue_network(inputs.copy()), key, "action_value")
+
         # On a CPU a loop beats vmap, which splits each linear layer into two slower kernels.
-        if not self.log_alpha.is_cpu or self._vmap_randomness == "same":
-            return widen(require(self._vmap_qnetworkN0(inputs, params), key, "action_value"))
-        values = []
-        for member in params.unbind(0):
-            with swap_in(member, self.qvalue_network):
-                values.append(require(self.qvalue_network(inputs.copy()), key, "action_value"))
-        return widen(torch.stack(values))
+        can_loop = self.log_alpha.is_cpu and self._vmap_randomness != "same"
+        if can_loop and (slots := find_slots(self.qvalue_network, params)):
+            return widen(for_each_member(slots, run))
+        return widen(require(self._vmap_qnetworkN0(inputs, params), key, "action_value"))
 
     def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
         """Q-values for the actor's loss, which trains an upstream encoder but not the critics."""
@@ -127,20 +129,20 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         self,
         data: TensorDictBase,
         valid: Validity,
+        acting: Validity,
         dist: MaskedCategorical,
         q: Tensor,
         alpha: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        chosen = self._chosen(q, require(data, self.tensor_keys.action, "action"), valid, dist)
+        chosen = self._chosen(q, require(data, self.tensor_keys.action, "action"), acting, dist)
         target = self._target(data, valid, alpha).to(chosen.dtype).expand_as(chosen)
         td_error = (chosen.detach() - target).abs().amax(0)
         return distance_loss(chosen, target, self.loss_function).sum(0), valid.clear(td_error)
 
     def _chosen(
-        self, q: Tensor, action: Tensor, valid: Validity, dist: MaskedCategorical
+        self, q: Tensor, action: Tensor, acting: Validity, dist: MaskedCategorical
     ) -> Tensor:
         """Each critic's value of the stored action, or of action 0 where there was no choice."""
-        acting = valid.within(~dist.empty)
         is_index = self.action_space == "categorical"
         if is_index and action.shape == (*dist.batch_shape, 1):
             action = action.squeeze(-1)

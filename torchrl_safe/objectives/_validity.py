@@ -52,6 +52,7 @@ class Validity:
         self.keep = keep
         self.group = group
         self.in_group = in_group
+        self._fitted: list[tuple[torch.Size, Mask]] = []
 
     def within(self, keep: Tensor, in_group: bool = False) -> Validity:
         """What counts here and in `keep` as well."""
@@ -70,17 +71,12 @@ class Validity:
 
     def over(self, x: Tensor) -> Mask:
         """The mask for `x`. What agents share counts as long as one of them does."""
-        keep = self.keep
-        if keep is None:
-            return Mask(group=self.group)
-        if keep.ndim > x.ndim:
-            keep = keep.flatten(x.ndim).any(-1)
-        if keep.shape != x.shape[: keep.ndim]:
-            _check_lined_up(keep, x.shape)
-            for dim in range(keep.ndim):
-                if x.shape[dim] == 1:
-                    keep = keep.any(dim, keepdim=True)
-        return Mask(pad_right(keep, x.ndim), group=self.group)
+        for shape, mask in self._fitted:
+            if shape == x.shape:
+                return mask
+        mask = Mask(None if self.keep is None else _fit(self.keep, x), group=self.group)
+        self._fitted.append((x.shape, mask))
+        return mask
 
     def clear(self, x: Tensor, fill: float | Tensor = 0) -> Tensor:
         return x if self.keep is None else self.over(x).clear(x, fill)
@@ -152,6 +148,17 @@ def leaves(data: TensorDictBase, keys: Iterable[NestedKey]) -> list[tuple[tuple[
                 if isinstance(leaf, Tensor)
             ]
     return found
+
+
+def _fit(keep: Tensor, x: Tensor) -> Tensor:
+    if keep.ndim > x.ndim:
+        keep = keep.flatten(x.ndim).any(-1)
+    if keep.shape != x.shape[: keep.ndim]:
+        _check_lined_up(keep, x.shape)
+        for dim in range(keep.ndim):
+            if x.shape[dim] == 1:
+                keep = keep.any(dim, keepdim=True)
+    return pad_right(keep, x.ndim)
 
 
 def _parent(data: TensorDictBase, key: NestedKey) -> TensorDictBase:

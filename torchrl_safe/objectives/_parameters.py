@@ -1,0 +1,71 @@
+"""Running a network with the parameters that a TorchRL loss keeps apart from it.
+
+`TensorDict.to_module` can always do that, but takes longer than a small network does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from ._compat import swap_in
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a tensor, and the loss's tensor for that place."""
+
+    home: dict[str, Any]
+    name: str
+    value: Tensor
+
+
+def find_slots(module: nn.Module, params: TensorDictBase) -> list[Slot] | None:
+    """None under compilation, or if a module has a way of its own to store its tensors."""
+    if torch.compiler.is_compiling() or isinstance(module, TensorDictBase):
+        return None
+    slots = []
+    for name, entry in params.items():
+        if isinstance(entry, Tensor):
+            home: Any = module._parameters if name in module._parameters else module._buffers
+            if name not in home or type(module).__setattr__ is not nn.Module.__setattr__:
+                return None
+            slots.append(Slot(home, name, entry))
+            continue
+        child = module._modules.get(name)
+        if child is None or (inner := find_slots(child, entry)) is None:
+            return None
+        slots += inner
+    return slots
+
+
+def holding(module: nn.Module, params: TensorDictBase | None) -> Any:
+    """A context in which `module` holds `params`. Most often it already does."""
+    if params is None:
+        return contextlib.nullcontext()
+    slots = find_slots(module, params)
+    if slots is not None and all(home[name] is value for home, name, value in slots):
+        return contextlib.nullcontext()
+    return swap_in(params, module)
+
+
+def for_each_member(slots: list[Slot], run: Callable[[], Tensor]) -> Tensor:
+    """Stack what `run` gives with each member of an ensemble in the slots."""
+    originals = [home[name] for home, name, _ in slots]
+    results = []
+    try:
+        for member in zip(*(slot.value.unbind(0) for slot in slots), strict=True):
+            _fill(slots, member)
+            results.append(run())
+    finally:
+        _fill(slots, originals)
+    return torch.stack(results)
+
+
+def _fill(slots: list[Slot], values: Any) -> None:
+    for (home, name, _), value in zip(slots, values, strict=True):
+        home[name] = value
