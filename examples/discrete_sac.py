@@ -16,17 +16,17 @@ from shared.run import Report, library, parse
 @dataclass(kw_only=True)
 class Settings(OffPolicySettings):
     env: str = "Taxi-v4"
-    frames: int = 80_000
+    frames: int = 56_000
     envs: int = 16
     frames_per_batch: int = 800
     updates_per_batch: int = 50
     batch_size: int = 512
-    lr: float = 0.1
+    lr: float = 0.03
     gamma: float = 0.95
     polyak: float = 0.9
     hidden: tuple[int, ...] = ()
     """Layer sizes. With none, the networks are tables over the states."""
-    alpha: float = 0.05
+    alpha: float = 0.1
     target_entropy_weight: float | None = None
     """Tune alpha towards this share of the largest entropy. Without it, alpha stays fixed."""
     neg_inf: float = -math.inf

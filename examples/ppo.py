@@ -15,20 +15,21 @@ from shared.run import Report, library, parse
 @dataclass(kw_only=True)
 class Settings(OnPolicySettings):
     env: str = "Taxi-v4"
-    frames: int = 400_000
+    frames: int = 200_000
     envs: int = 32
     frames_per_batch: int = 2048
     batch_size: int = 512
-    lr: float = 5e-3
+    lr: float = 0.01
+    gamma: float = 0.95
     reward_scale: float = 0.1
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: tuple[int, ...] = (64,)
     gae_lambda: float = 0.9
     clip_epsilon: float = 0.2
-    entropy_coeff: float = 0.02
+    entropy_coeff: float = 0.05
 
 
 CARTPOLE = Settings(
-    env="CartPole-v1", frames=80_000, envs=16, batch_size=256, lr=2e-3, entropy_coeff=0.0
+    env="CartPole-v1", frames=60_000, envs=16, batch_size=256, lr=2e-3, gamma=0.99, hidden=(64, 64), entropy_coeff=0.0
 )
 
 

@@ -69,17 +69,22 @@ def library(impl: str) -> Any:
     return SimpleNamespace(**{k: v for home in homes for k, v in vars(home).items()})
 
 
-def descend(
-    losses: TensorDictBase, optimizer: torch.optim.Optimizer, max_norm: float | None = None
-) -> None:
-    """Take one optimiser step on the sum of the losses, unless one is not finite."""
+def finite_total(losses: TensorDictBase) -> torch.Tensor:
+    """The sum of the losses. If it is not finite, the run stops."""
     terms = {name: value for name, value in losses.items() if name.startswith("loss_")}
     total = sum(terms.values())
     if not total.isfinite():
         found = ", ".join(f"{name} = {value.item():.4g}" for name, value in terms.items())
         sys.exit(f"\nStopped: a loss is not finite ({found}).")
+    return total
+
+
+def descend(
+    losses: TensorDictBase, optimizer: torch.optim.Optimizer, max_norm: float | None = None
+) -> None:
+    """Take one optimiser step on the sum of the losses."""
     optimizer.zero_grad()
-    total.backward()
+    finite_total(losses).backward()
     if max_norm is not None:
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
     optimizer.step()

@@ -94,6 +94,9 @@ class MaskedEstimator(MaskedModule):
     ) -> TensorDictBase:
         keys = self.value_network.in_keys
         inputs = valid.clear_inputs(data, [*keys, *[path("next", key) for key in keys]])
+        value_key = self.tensor_keys.value
+        if value_key not in keys and data.get(path("next", value_key), None) is None:
+            inputs = inputs.exclude(value_key)  # or TorchRL cannot stack the two time steps
         if not self.shifted or valid.keep is None:
             return inputs
         # A shifted call takes a step's next value from the slot after it. Where that slot is

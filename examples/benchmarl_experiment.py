@@ -1,0 +1,136 @@
+"""A BenchMARL experiment: on Level-Based Foraging, with its action masks, or on a VMAS task."""
+
+import tempfile
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from benchmarl import algorithms
+from benchmarl.environments import TaskClass, VmasTask
+from benchmarl.experiment import Callback, Experiment, ExperimentConfig
+from benchmarl.models import MlpConfig
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from shared.envs import ForagingBatch
+from shared.run import Report, RunSettings, finite_total, parse
+from torchrl_safe import benchmarl as safe
+
+
+@dataclass(kw_only=True)
+class Settings(RunSettings):
+    algorithm: Literal["mappo", "ippo", "masac", "isac"] = "mappo"
+    env: str = "Foraging-5x5-2p-1f-v3"
+    """A Level-Based Foraging id, or the name of a VMAS task such as navigation."""
+    frames: int = 60_000
+    envs: int = 30
+    frames_per_batch: int = 3000
+    lr: float = 2e-3
+    gamma: float = 0.9
+    hidden: tuple[int, ...] = (64, 64)
+
+
+class ForagingTask(TaskClass):
+    """Tells BenchMARL where the foraging environment keeps its entries."""
+
+    def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int, device: str) -> Any:
+        return lambda: ForagingBatch(self.name, num_envs, seed, device)
+
+    def _agent_spec(self, env: EnvBase, key: str) -> Composite:
+        return env.observation_spec_unbatched.select(("agents", key))
+
+    def observation_spec(self, env: EnvBase) -> Composite:
+        return self._agent_spec(env, "observation")
+
+    def action_mask_spec(self, env: EnvBase) -> Composite:
+        return self._agent_spec(env, "action_mask")
+
+    def action_spec(self, env: EnvBase) -> Composite:
+        return env.full_action_spec_unbatched
+
+    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
+        return {"agents": [f"agent_{index}" for index in range(env.action_spec.shape[-1])]}
+
+    def state_spec(self, env: EnvBase) -> None:
+        return None
+
+    info_spec = state_spec
+
+    def max_steps(self, env: EnvBase) -> int:
+        return 50
+
+    def supports_discrete_actions(self) -> bool:
+        return True
+
+    def supports_continuous_actions(self) -> bool:
+        return False
+
+    def has_render(self, env: EnvBase) -> bool:
+        return False
+
+    @staticmethod
+    def env_name() -> str:
+        return "foraging"
+
+
+def with_team_return(batch: TensorDictBase) -> TensorDictBase:
+    """VMAS keeps a return for each agent; their mean is the team's."""
+    each = batch.get(("next", "agents", "episode_reward"), None)
+    return batch if each is None else batch.copy().set(("next", "episode_return"), each.mean(-2))
+
+
+class Recorder(Callback):
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
+
+    def on_batch_collected(self, batch: TensorDictBase) -> None:
+        self.report.record(with_team_return(batch))
+
+    def on_train_end(self, training_td: TensorDictBase, group: str) -> None:
+        finite_total(training_td.mean())
+
+
+def build(settings: Settings, folder: str) -> Experiment:
+    name = f"{settings.algorithm.capitalize()}Config"
+    chosen = getattr(safe, f"Safe{name}") if settings.impl == "safe" else getattr(algorithms, name)
+    algorithm = chosen.get_from_yaml()
+    if not algorithm.on_policy():
+        algorithm.alpha_init = 0.01  # the returns are about 1
+
+    config = ExperimentConfig.get_from_yaml()
+    config.sampling_device = config.train_device = config.buffer_device = settings.device
+    config.max_n_frames = config.off_policy_memory_size = settings.frames
+    config.lr, config.gamma, config.polyak_tau = settings.lr, settings.gamma, 0.02
+    config.on_policy_n_envs_per_worker = config.off_policy_n_envs_per_worker = settings.envs
+    config.on_policy_collected_frames_per_batch = settings.frames_per_batch
+    config.off_policy_collected_frames_per_batch = settings.frames_per_batch
+    config.on_policy_n_minibatch_iters, config.on_policy_minibatch_size = 8, 500
+    config.off_policy_n_optimizer_steps = settings.frames_per_batch // 30
+    config.off_policy_train_batch_size = 256
+    config.prefer_continuous_actions = config.evaluation = config.create_json = False
+    config.loggers, config.save_folder = [], folder
+
+    is_foraging = settings.env.startswith("Foraging")
+    task = ForagingTask(settings.env, {}) if is_foraging else VmasTask[settings.env.upper()].get_from_yaml()
+    model = MlpConfig(num_cells=list(settings.hidden), layer_class=torch.nn.Linear, activation_class=torch.nn.ReLU)
+    return Experiment(task, algorithm, model, settings.seed, config)
+
+
+def main(settings: Settings) -> None:
+    report = Report(settings.algorithm, settings)
+    with tempfile.TemporaryDirectory() as folder:
+        experiment = build(settings, folder)
+        experiment.callbacks.append(Recorder(report))
+        experiment.run()
+    report.save(experiment.losses["agents"])
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        steps = experiment.env_func().rollout(experiment.max_steps, experiment.policy, break_when_any_done=False)
+    steps = with_team_return(steps)["next"]
+    first_end = steps["done"].byte().argmax(1, keepdim=True)
+    print(f"greedy return: {steps['episode_return'].gather(1, first_end).mean():.2f}")
+
+
+if __name__ == "__main__":
+    main(parse(Settings()))

@@ -1,0 +1,397 @@
+"""The PPO family against stock TorchRL: nothing masked, padded, and poisoned."""
+
+import inspect
+
+import pytest
+import torch
+from torchrl.objectives import SoftUpdate, ValueEstimators
+
+import torchrl_safe as safe
+from support import (
+    ACTIONS,
+    IS_OLD,
+    MASK,
+    NAN,
+    assert_same,
+    batch,
+    close,
+    masked_actor,
+    mlp,
+    needs_new,
+    padded,
+    reads,
+    results,
+    stock,
+    twins,
+)
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+FAMILY = ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss"]
+KEEP = [True] * 5 + [False] * 3
+OPTIONS = [
+    {},
+    {"normalize_advantage": True},
+    {"normalize_advantage": True, "normalize_advantage_exclude_dims": (-1,)},
+    {"reduction": "sum"},
+    {"reduction": "none"},
+    {"entropy_bonus": False},
+    {"entropy_coeff": 0.3, "critic_coeff": 0.7, "samples_mc_entropy": 3},
+    {"critic_coeff": 0.0},
+    {"loss_critic_type": "l2", "clip_value": 0.3},
+    {"loss_critic_type": "l1", "log_explained_variance": False},
+    {"functional": False},
+    {"separate_losses": True},
+]
+NEW_OPTIONS = [
+    {"delay_actor": True},
+    {"max_importance_ratio": 1.1},
+    {"delay_actor": True, "max_importance_ratio": 1.1},
+]
+OWN_OPTIONS = [
+    ("ClipPPOLoss", {"clip_epsilon": 0.05, "clip_value": True}),
+    ("KLPENPPOLoss", {"dtarg": 10.0, "decrement": 0.25, "beta": 2.0}),
+    ("KLPENPPOLoss", {"dtarg": 1e-4, "increment": 3.0, "samples_mc_kl": 2}),
+]
+ASYMMETRIC = ("ClipPPOLoss", {"clip_epsilon": (0.05, 0.3)})
+CASES = [(name, options) for name in FAMILY for options in OPTIONS] + OWN_OPTIONS
+if not IS_OLD:
+    CASES += [(name, options) for name in FAMILY for options in NEW_OPTIONS] + [ASYMMETRIC]
+every_case = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+every_loss = pytest.mark.parametrize("name", FAMILY)
+
+
+def build(library, name="ClipPPOLoss", one_hot=False, actor=None, **options):
+    actor = actor or masked_actor(library, one_hot)
+    loss = getattr(library, name)(actor, reads(mlp(1), "observation", "state_value"), **options)
+    if options.get("delay_actor"):
+        SoftUpdate(loss, eps=0.5)
+        loss.target_actor_network_params.apply_(lambda x: x + 0.2 * torch.randn_like(x))
+    return loss
+
+
+def pair(name="ClipPPOLoss", **options):
+    return twins(lambda library: build(library, name, **options))
+
+
+def valid_rows(found):
+    """Per-row outputs without the padding, which must hold 0."""
+    for key in ("loss_objective", "loss_entropy", "loss_critic", "kl"):
+        if key in found and found[key].ndim:
+            assert not found[key][5:].any()
+            found[key] = found[key][:5]
+    return found
+
+
+@every_case
+def test_nothing_masked_equals_stock(name, options):
+    ours, theirs = pair(name, **options)
+    data = batch(ours.actor_network, (6, 3), legal=1)
+    assert_same(results(ours, data), results(theirs, data))
+
+
+@every_case
+def test_padded_equals_stock_on_the_valid_rows(name, options):
+    ours, theirs = pair(name, **options)
+    data = batch(ours.actor_network)
+    assert_same(valid_rows(results(ours, padded(data, KEEP))), results(theirs, data[:5]))
+
+
+@every_case
+def test_poison_changes_nothing(name, options):
+    loss = build(safe, name, **options)
+    assert_no_leak(loss, padded(batch(loss.actor_network).exclude("next"), KEEP), MASK)
+
+
+def test_every_constructor_argument_is_covered():
+    tested = {key for _, options in [*CASES, ASYMMETRIC] for key in options}
+    tested |= {"actor_network", "critic_network", "actor", "critic", "device", "advantage_norm"}
+    refused_by_stock = {"gamma", "advantage_key", "value_target_key", "value_key"}
+    for name in FAMILY:
+        arguments = inspect.signature(getattr(stock, name).__init__).parameters.keys()
+        assert arguments - {"self", "kwargs"} <= tested | refused_by_stock
+
+
+@every_loss
+def test_one_hot_actions(name):
+    ours, theirs = pair(name, one_hot=True)
+    data = batch(ours.actor_network)
+    assert_same(valid_rows(results(ours, padded(data, KEEP))), results(theirs, data[:5]))
+    assert_no_leak(ours, padded(data.exclude("next"), KEEP), MASK)
+
+
+@every_loss
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_torchrl_distribution_under_our_loss(name, one_hot):
+    def actor(library):
+        return masked_actor(stock, one_hot, **({"neg_inf": -torch.inf} if library is safe else {}))
+
+    ours, theirs = twins(lambda library: build(library, name, actor=actor(library)))
+    data = batch(ours.actor_network)
+    assert_same(valid_rows(results(ours, padded(data, KEEP))), results(theirs, data[:5]))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("advantage", 100), ("advantage", NAN), ("observation", NAN), ("action_mask", False)],
+)
+def test_known_faults_in_the_padding(key, value):
+    ours, theirs = pair(normalize_advantage=True)
+    data = batch(ours.actor_network)
+    data[key][5:] = value
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+
+
+@every_loss
+@pytest.mark.parametrize("rows", [8, 0])
+def test_nothing_valid_gives_zeros(name, rows):
+    loss = build(safe, name, normalize_advantage=True, clip_value=0.2)
+    data = batch(loss.actor_network)[:rows]
+    data["observation"][:] = NAN
+    found = results(loss, padded(data, [False] * rows))
+    assert not any(x.any() for key, x in found.items() if not key.startswith("buffer"))
+    assert found.get("buffer beta", 1) == 1
+
+
+@every_loss
+def test_rows_without_a_legal_action_train_the_critic_only(name):
+    ours, theirs = pair(name, normalize_advantage=True)
+    data = batch(ours.actor_network)
+    whole, part = results(theirs, data), results(pair(name, normalize_advantage=True)[1], data[:5])
+    data["action_mask"][5:], data["action"][5:] = False, -1
+    data["action_log_prob"][5:] = data["advantage"][5:] = data["logits"][5:] = NAN
+    is_critics = lambda key: "critic" in key or key == "explained_variance"  # noqa: E731
+    expected = {key: (whole if is_critics(key) else part)[key] for key in whole}
+    assert_same(valid_rows(results(ours, data)), expected)
+
+
+@pytest.mark.parametrize(("advantage", "old"), [(1.0, -300.0), (1.0, -3000.0), (0.0, -3000.0), (-1.0, 3000.0)])
+def test_a_clipped_row_has_no_gradient_even_after_overflow(advantage, old):
+    loss = build(safe, entropy_bonus=False, critic_coeff=0.0)
+    data = batch(loss.actor_network, (1,)).float()
+    data["advantage"][:], data["action_log_prob"][:] = advantage, old
+    found = results(loss.float(), data)
+    close(found["loss_objective"], -advantage * (1.2 if advantage > 0 else 0.8))
+    close(found["ESS"], 1)
+    assert not any(x.any() for key, x in found.items() if key.startswith("grad"))
+
+
+def test_a_single_advantage_normalises_to_zero():
+    loss = build(safe, normalize_advantage=True)
+    assert loss(batch(loss.actor_network, (1,)))["loss_objective"] == 0
+
+
+@every_loss
+@pytest.mark.parametrize("key", ["observation", "advantage", "action_log_prob"])
+def test_nan_that_counts_shows(name, key):
+    loss = build(safe, name, normalize_advantage=True)
+    data = padded(batch(loss.actor_network), KEEP)
+    data[key][0] = NAN
+    assert loss(data)["loss_objective"].isnan()
+
+
+@every_loss
+@pytest.mark.parametrize("has_advantage", [True, False])
+def test_the_callers_data_is_kept(name, has_advantage):
+    loss = build(safe, name)
+    data = padded(batch(loss.actor_network), KEEP)
+    data = data if has_advantage else data.exclude("advantage", "value_target")
+    before = data.clone()
+    loss(data.lock_())
+    assert set(data.keys(True, True)) == set(before.keys(True, True))
+    assert (data == before).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.float32])
+@pytest.mark.parametrize("key", [MASK, "shifted_valid", ("my", "mask")])
+def test_mask_keys_and_dtypes(key, dtype):
+    ours, theirs = pair()
+    if key == ("my", "mask"):
+        ours.loss_mask_key = key
+    data = batch(ours.actor_network)
+    mask = (torch.tensor(KEEP) * torch.arange(1, 9)).to(dtype).unsqueeze(-1)
+    assert_same(results(ours, data.copy().set(key, mask)), results(theirs, data[:5]))
+
+
+def test_both_usual_masks_apply_and_none_turns_them_off():
+    ours, theirs = pair()
+    data = batch(ours.actor_network)
+    masked = padded(data, KEEP).set("shifted_valid", torch.arange(8) > 0)
+    assert_same(results(ours, masked), results(theirs, data[1:5]))
+    ours.loss_mask_key = None
+    assert_same(results(ours, masked), results(theirs, data))
+
+
+@every_loss
+@pytest.mark.parametrize("estimator", ["TD0", "TD1", "TDLambda", "GAE"])
+def test_built_in_estimators(name, estimator):
+    ours, theirs = pair(name)
+    for loss in (ours, theirs):
+        loss.make_value_estimator(ValueEstimators[estimator], gamma=0.9)
+    ours.loss_mask_key = "valid"
+    data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
+    masked = data.copy().set("valid", torch.tensor(KEEP))
+    assert_same(valid_rows(results(ours, masked)), results(theirs, data[:5]), tol=1e-6)
+    if name == "ClipPPOLoss":
+        assert_no_leak(ours, masked, "valid")
+
+
+@pytest.mark.parametrize("kind", ["instance", "VTrace"])
+def test_an_estimator_that_is_not_ours_gets_cleared_data(kind):
+    ours, theirs = pair()
+    for loss in (ours, theirs):
+        if kind == "VTrace":
+            loss.make_value_estimator(ValueEstimators.VTrace)
+        else:
+            loss.make_value_estimator(stock.GAE(gamma=0.9, lmbda=0.8, value_network=loss.critic_network))
+    data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
+    data["next", "done"][4] = data["next", "terminated"][4] = False
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+@needs_new
+def test_advantage_norm_learns_from_valid_rows_only():
+    ours, theirs = twins(lambda lib: build(lib, advantage_norm=stock.RunningValueNorm()))
+    data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    ours(padded(data, [False] * 8))
+    assert ours.advantage_norm.count == 5
+
+
+@every_loss
+def test_keyword_tensors(name):
+    ours, theirs = pair(name)
+    data = batch(ours.actor_network).exclude("state_value")
+    flat = data.select(*theirs.in_keys).flatten_keys("_")
+    assert set(ours.in_keys) == set(theirs.in_keys)
+    assert ours.out_keys == theirs.out_keys
+    torch.testing.assert_close(ours(**flat), theirs(**flat))
+
+
+def test_keyword_tensors_with_a_named_mask():
+    ours, theirs = pair()
+    ours.loss_mask_key = "valid"
+    flat = batch(ours.actor_network).select(*theirs.in_keys).flatten_keys("_")
+    torch.testing.assert_close(ours(**flat, valid=torch.tensor(KEEP)), theirs(**flat[:5]))
+
+
+@every_loss
+def test_state_dicts_load_both_ways(name):
+    ours, theirs = build(safe, name), build(stock, name)
+    data = batch(ours.actor_network)
+    for source, target in ((theirs, ours), (build(safe, name), theirs)):
+        for loss in (source, target):
+            loss.make_value_estimator(gamma=0.9)
+        target.load_state_dict(source.state_dict(), strict=True)
+        assert_same(results(target, data), results(source, data))
+
+
+def test_replaced_parameters_are_the_ones_used():
+    ours, theirs = pair()
+    for loss in (ours, theirs):
+        loss.actor_network[0].module[0].weight = torch.nn.Parameter(torch.zeros(8, 5))
+    data = batch(ours.actor_network)
+    assert_same(results(ours, data), results(theirs, data))
+
+
+def test_no_critic_and_the_keyword_names():
+    ours, theirs = twins(
+        lambda lib: lib.ClipPPOLoss(actor=masked_actor(lib), critic=None, device=torch.get_default_device())
+    )
+    data = batch(ours.actor_network)
+    assert_same(results(ours, data), results(theirs, data))
+    with pytest.raises(KeyError, match="pass a critic"):
+        ours(data.exclude("advantage"))
+
+
+def test_asymmetric_clip_by_formula():
+    loss = build(safe, clip_epsilon=(0.1, 0.3), reduction="none")
+    data = batch(loss.actor_network, (64,))
+    log_prob = loss.actor_network.get_dist(data.copy()).log_prob(data["action"])
+    ratio, advantage = (log_prob - data["action_log_prob"]).exp(), data["advantage"][:, 0]
+    expected = -torch.minimum(ratio * advantage, ratio.clamp(0.9, 1.3) * advantage)
+    close(loss(data)["loss_objective"], expected)
+
+
+def test_a_value_clip_of_zero_is_off():
+    ours, theirs = pair(clip_value=0.0)
+    data = batch(ours.actor_network)
+    close(ours(data)["loss_critic"], theirs(data)["loss_critic"])
+
+
+def test_each_network_runs_once():
+    loss, calls = build(safe, "KLPENPPOLoss"), []
+    data = batch(loss.actor_network)
+    for net in (loss.actor_network[0], loss.critic_network):
+        net.module.register_forward_hook(lambda module, *_: calls.append(module))
+    loss(data)
+    assert len(calls) == len(set(calls)) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"entropy_coef": 0.1}, TypeError, "no argument.*entropy_coef.*accepts"),
+        ({"reduction": "avg"}, ValueError, "`reduction` must be one of"),
+        ({"loss_critic_type": "huber"}, ValueError, "`loss_critic_type` must be one of"),
+        ({"loss_mask_key": 3}, ValueError, "`loss_mask_key` must be"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        build(safe, **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "error", "message"),
+    [
+        ("advantage", lambda x: x[:, 0], ValueError, "`advantage` has shape"),
+        ("action_log_prob", lambda x: x[:, None], ValueError, "stored log-probs"),
+        ("action_log_prob", lambda x: x.requires_grad_(), RuntimeError, "requires grad"),
+        ("action_log_prob", None, KeyError, "sample_log_prob.*set_keys"),
+        ("action", lambda x: torch.eye(ACTIONS)[x], ValueError, "one-hot"),
+        ("action", lambda x: x[:, None], ValueError, "as the actor wrote"),
+        ("value_target", None, KeyError, "value_target"),
+        ("logits", None, KeyError, "at collection"),
+        (MASK, lambda x: x.log(), RuntimeError, "additive mask"),
+        (MASK, lambda x: x[:, None].expand(8, 3), ValueError, "loss_mask_key"),
+    ],
+)
+def test_bad_data(key, change, error, message, device):
+    if device.type == "cuda" and message == "additive mask":
+        pytest.skip("a failed assertion ends the CUDA context")
+    loss = build(safe, "KLPENPPOLoss")
+    data = padded(batch(loss.actor_network), KEEP)
+    data = data.exclude(key) if change is None else data.set(key, change(data[key]))
+    with pytest.raises(error, match=message):
+        loss(data)
+
+
+def test_a_missing_named_mask_is_an_error():
+    loss = build(safe, loss_mask_key="alive")
+    with pytest.raises(KeyError, match=r"loss_mask_key.*alive"):
+        loss(batch(loss.actor_network))
+
+
+def test_exclude_dims_out_of_range_or_complete():
+    loss = build(safe, normalize_advantage=True, normalize_advantage_exclude_dims=(2,))
+    data = batch(loss.actor_network)
+    with pytest.raises(ValueError, match="must name dimensions"):
+        loss(data)
+    loss.normalize_advantage_exclude_dims = (0, 1)
+    with pytest.warns(UserWarning, match="nothing to normalise"):
+        unchanged = loss(data)["loss_objective"]
+    loss.normalize_advantage = False
+    close(unchanged, loss(data)["loss_objective"])
+
+
+def test_validation_names_a_forbidden_action_but_not_the_padding():
+    loss = build(safe, actor=masked_actor(safe, validate_args=True))
+    data = padded(batch(loss.actor_network), KEEP)
+    data["action"][5:] = 3
+    assert loss(data)["loss_objective"].isfinite()
+    data["action_mask"][0] = torch.arange(ACTIONS) != data["action"][0]
+    with pytest.raises(ValueError, match="forbidden by their own mask"):
+        loss(data)

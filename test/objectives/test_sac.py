@@ -1,0 +1,354 @@
+"""Discrete SAC against stock TorchRL and against float64 sums over the legal actions."""
+
+import inspect
+import math
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.objectives import SoftUpdate, ValueEstimators
+
+import torchrl_safe as safe
+from support import (
+    ACTIONS,
+    MASK,
+    NAN,
+    assert_same,
+    batch,
+    close,
+    masked_actor,
+    mlp,
+    padded,
+    reads,
+    results,
+    sampler,
+    stock,
+    twins,
+)
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+KEEP = [True] * 5 + [False] * 3
+OPTIONS = [
+    {},
+    {"action_space": "one-hot"},
+    {"reduction": "sum", "loss_function": "l2"},
+    {"reduction": "none", "scalar_output_mode": "exclude"},
+    {"num_qvalue_nets": 3, "loss_function": "l1", "alpha_init": 0.3},
+    {"num_qvalue_nets": 1, "fixed_alpha": True},
+    {"min_alpha": 2.0, "max_alpha": 3.0},
+    {"delay_qvalue": False, "separate_losses": True},
+    {"skip_done_states": True},
+    {"deactivate_vmap": True},
+    {"use_prioritized_weights": False},
+]
+every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
+
+
+def build(library, actor=None, critic=None, **options):
+    options = {"action_space": "categorical", "target_entropy": 0.5} | options
+    actor = actor or masked_actor(library, one_hot=options["action_space"] == "one-hot")
+    critic = critic or reads(mlp(ACTIONS), "observation", "action_value")
+    loss = library.DiscreteSACLoss(actor, critic, num_actions=ACTIONS, **options)
+    if loss.delay_qvalue:
+        SoftUpdate(loss, eps=0.5)
+        loss.target_qvalue_network_params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
+    loss.make_value_estimator(gamma=0.9)
+    return loss
+
+
+def pair(**options):
+    return twins(lambda library: build(library, **options))
+
+
+def priorities(loss, data):
+    loss(data)
+    return data["td_error"]
+
+
+@every_option
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_nothing_masked_equals_stock(options, is_weighted):
+    ours, theirs = pair(target_entropy="auto", target_entropy_weight=0.7, **options)
+    data = batch(ours.actor_network, (6, 3), legal=1)
+    if is_weighted:
+        data["priority_weight"] = torch.rand(6, 3)
+    assert_same(results(ours, data), results(theirs, data))
+    close(priorities(ours, data.copy()), priorities(theirs, data.copy()), 1e-9)
+
+
+@every_option
+def test_padded_equals_stock_on_the_valid_rows(options):
+    ours, theirs = pair(**options)
+    data = batch(ours.actor_network).set("priority_weight", torch.rand(8))
+    found, expected = results(ours, padded(data, KEEP)), results(theirs, data[:5])
+    if options.get("reduction") == "none":
+        for key in ("loss_actor", "loss_qvalue", "loss_alpha"):
+            expected[key] = torch.cat([expected[key], torch.zeros(3)])
+    assert_same(found, expected)
+    written = torch.cat([priorities(theirs, data[:5]), torch.zeros(3)])
+    close(priorities(ours, padded(data, KEEP)), written, 1e-9)
+
+
+@every_option
+def test_poison_changes_nothing(options):
+    loss = build(safe, **options | {"target_entropy": "auto"})
+    data = batch(loss.actor_network).select(*loss.in_keys)
+    data.update({"priority_weight": torch.rand(8), "steps_to_next_obs": torch.ones(8, 1)})
+    assert_no_leak(loss, padded(data, KEEP), MASK)
+
+
+def test_every_constructor_argument_is_covered():
+    tested = {key for options in OPTIONS for key in options}
+    tested |= {"actor_network", "qvalue_network", "num_actions"}
+    tested |= {"target_entropy", "target_entropy_weight"}
+    arguments = inspect.signature(stock.DiscreteSACLoss.__init__).parameters.keys()
+    assert arguments - {"self", "priority_key"} <= tested
+
+
+def test_equals_a_sum_over_the_legal_actions():
+    loss = build(safe, target_entropy="auto", target_entropy_weight=0.5, alpha_init=0.3)
+    data = batch(loss.actor_network)
+    critics = [loss.qvalue_network_params[i]["module"] for i in range(2)]
+    hidden = [(data["observation"] @ p["0", "weight"].T + p["0", "bias"]).tanh() for p in critics]
+    q = torch.minimum(*(h @ p["2", "weight"].T + p["2", "bias"] for h, p in zip(hidden, critics, strict=True)))
+    logits = loss.actor_network[0].module(data["observation"])
+    rows = []
+    for row, legal in enumerate(data["action_mask"]):
+        log_p = logits[row, legal].log_softmax(0)
+        entropy = -(log_p.exp() * log_p).sum()
+        actor = (log_p.exp() * (0.3 * log_p - q[row, legal])).sum()
+        alpha = math.log(0.3) * (entropy - 0.5 * math.log(legal.sum()))
+        rows.append(torch.stack([actor, alpha, entropy]))
+    out = loss(data)
+    found = torch.stack([out["loss_actor"], out["loss_alpha"], out["entropy"]])
+    close(found, torch.stack(rows).mean(0), 1e-9)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize(("distribution", "losses"), [(safe, stock), (stock, safe)])
+def test_either_half_cures_the_nan(distribution, losses, one_hot):
+    space = "one-hot" if one_hot else "categorical"
+    _, expected = pair(action_space=space)
+    torch.manual_seed(1)
+    mixed = build(losses, masked_actor(distribution, one_hot, neg_inf=-math.inf), action_space=space)
+    data = batch(mixed.actor_network)
+    assert_same(results(mixed, data), results(expected, data))
+    broken = build(stock, masked_actor(stock, one_hot, neg_inf=-math.inf), action_space=space)
+    assert broken(data)["loss_actor"].isnan()
+
+
+def test_an_unmasked_categorical():
+    def actor():
+        net = reads(mlp(ACTIONS), "observation", "logits")
+        return sampler(net, torch.distributions.Categorical, ["logits"])
+
+    ours, theirs = twins(lambda library: build(library, actor(), target_entropy="auto"))
+    data = batch(ours.actor_network)
+    assert_same(results(ours, data), results(theirs, data))
+
+
+@pytest.mark.parametrize("library", [safe, stock])
+def test_indices_equal_the_dense_mask(library):
+    def sparse():
+        net = reads(mlp(ACTIONS), "observation", "logits")
+        options = {"distribution_kwargs": {"padding_value": -1}}
+        return sampler(net, library.MaskedCategorical, ["logits", "indices"], **options)
+
+    torch.manual_seed(1)
+    listed = build(safe, sparse(), target_entropy="auto")
+    dense, _ = pair(target_entropy="auto")
+    data = batch(dense.actor_network)
+    data["action_mask"][0] = False
+    for step in (data, data["next"]):
+        step["indices"] = torch.where(step["action_mask"], torch.arange(ACTIONS), -1).flip(-1)
+    assert_same(results(listed, padded(data, KEEP)), results(dense, padded(data, KEEP)))
+
+
+class PoisonedCritic(torch.nn.Module):
+    def __init__(self, poison):
+        super().__init__()
+        self.net, self.poison = mlp(ACTIONS), poison
+
+    def forward(self, observation, mask):
+        first = (torch.arange(ACTIONS) == 0) & ~mask.any(-1, keepdim=True)
+        return torch.where(mask | first, self.net(observation), self.poison)
+
+
+@pytest.mark.parametrize("space", ["categorical", "one-hot"])
+@pytest.mark.parametrize("poison", [NAN, math.inf, -math.inf])
+def test_illegal_q_values_are_never_read(space, poison):
+    found = []
+    for value in (0.0, poison):
+        torch.manual_seed(1)
+        keys = (["observation", "action_mask"], ["action_value"])
+        loss = build(safe, critic=TensorDictModule(PoisonedCritic(value), *keys), action_space=space)
+        data = batch(loss.actor_network)
+        data["action_mask"][0] = data["next", "action_mask"][1] = False
+        data["action"][0] = 3
+        found.append(results(loss, data))
+    assert_same(*found, tol=0)
+
+
+def test_a_terminated_steps_next_observation_is_never_read():
+    loss = build(safe)
+    data = batch(loss.actor_network)
+    data["next", "done"][:2], data["next", "terminated"][:2] = True, torch.tensor([[True], [False]])
+    expected = results(loss, data)
+    data["next", "observation"][0] = NAN
+    assert_same(results(loss, data), expected, tol=0)
+    data["next", "observation"][1] = NAN
+    assert loss(data)["loss_qvalue"].isnan(), "a truncated step bootstraps"
+
+
+def test_a_terminated_steps_next_state_is_not_even_looked_up():
+    table = lambda target: reads(torch.nn.Embedding(3, ACTIONS), "cell", target)  # noqa: E731
+    loss = build(safe, masked_actor(safe, module=table("logits")), table("action_value"))
+    data = batch(masked_actor(safe)).set("cell", torch.arange(8) % 3)
+    data["next", "cell"] = torch.where(data["next", "terminated"][:, 0].fill_(True), 99, 0)
+    assert loss(data)["loss_qvalue"].isfinite()
+
+
+def test_rows_without_a_legal_action_train_the_critics_only():
+    ours, theirs = pair()
+    data = batch(ours.actor_network)
+    data["action"][5:] = 0
+    whole, part = results(theirs, data), results(theirs, data[:5])
+    data["action_mask"][5:], data["action"][5:] = False, -1
+    expected = {key: (whole if "qvalue" in key else part)[key] for key in whole}
+    assert_same(results(ours, data), expected)
+
+
+@pytest.mark.parametrize("rows", [8, 0])
+def test_nothing_valid_gives_zeros(rows):
+    loss = build(safe, target_entropy="auto")
+    data = padded(batch(loss.actor_network)[:rows], [False] * rows)
+    data["observation"][:] = NAN
+    found = results(loss, data)
+    assert found.pop("alpha") == 1
+    assert not any(x.any() for key, x in found.items() if not key.startswith("buffer"))
+
+
+@pytest.mark.parametrize("estimator", ["TD0", "TD1", "TDLambda", "instance"])
+def test_value_estimators(estimator):
+    ours, theirs = pair()
+    for loss in (ours, theirs):
+        instance = stock.TDLambdaEstimator(gamma=0.8, lmbda=0.5, value_network=None)
+        loss.make_value_estimator(instance if estimator == "instance" else ValueEstimators[estimator])
+    data = batch(ours.actor_network).select(*ours.in_keys)
+    data["next", "done"][4] = data["next", "terminated"][4] = False
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]), tol=1e-6)
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+def test_an_upstream_encoder_gets_stocks_gradient():
+    grads = []
+    for loss in pair():
+        data = batch(loss.actor_network, legal=1) if not grads else data  # noqa: F821
+        observation = data["observation"].clone().requires_grad_()
+        out = loss(data.copy().set("observation", observation))
+        grads.append(torch.autograd.grad(out["loss_actor"] + out["loss_qvalue"], observation)[0])
+    close(*grads, 1e-9)
+
+
+def test_the_separate_losses_equal_stocks():
+    ours, theirs = pair()
+    data = batch(ours.actor_network)
+    for method, key in (("actor_loss", "log_prob"), ("qvalue_loss", "td_error")):
+        loss, extra = getattr(ours, method)(padded(data, KEEP))
+        expected_loss, expected_extra = getattr(theirs, method)(data[:5])
+        close(loss, expected_loss, 1e-9)
+        close(extra[key], torch.cat([expected_extra[key], torch.zeros(3)]), 1e-9)
+
+
+def test_each_loss_can_go_backward_by_itself():
+    loss = build(safe)
+    out = loss(padded(batch(loss.actor_network), KEEP))
+    for name, owner in (("actor", "actor"), ("qvalue", "qvalue"), ("alpha", "log_alpha")):
+        loss.zero_grad()
+        out[f"loss_{name}"].backward()
+        touched = [key for key, p in loss.named_parameters() if p.grad is not None]
+        assert touched
+        assert all(key.startswith(owner) for key in touched)
+
+
+@pytest.mark.parametrize("randomness", ["error", "same"])
+def test_each_network_runs_once_for_each_input(randomness):
+    loss, calls = build(safe, num_qvalue_nets=1), []
+    loss.set_vmap_randomness(randomness)
+    data = batch(loss.actor_network)
+    for net in (loss.actor_network[0], loss.qvalue_network):
+        net.module.register_forward_hook(lambda module, *_: calls.append(module))
+    weight = loss.qvalue_network.module[0].weight
+    loss(data)
+    assert len(calls) == 4
+    assert loss.qvalue_network.module[0].weight is weight
+
+
+def test_scalars_as_non_tensor_data():
+    ours, theirs = pair(reduction="none", scalar_output_mode="non_tensor")
+    data = batch(ours.actor_network)
+    close(ours(data).get_non_tensor("entropy"), theirs(data).get_non_tensor("entropy"))
+
+
+def test_keyword_tensors():
+    ours, theirs = pair()
+    flat = batch(ours.actor_network).select(*theirs.in_keys).flatten_keys("_")
+    torch.testing.assert_close(ours(**flat), theirs(**flat))
+
+
+def test_state_dicts_load_both_ways():
+    data = batch(masked_actor(safe), legal=1)
+    for libraries in ((safe, stock), (stock, safe)):
+        source, target = (build(library, target_entropy="auto") for library in libraries)
+        target.load_state_dict(source.state_dict(), strict=True)
+        assert_same(results(target, data), results(source, data))
+
+
+def test_one_action_and_a_trailing_dimension():
+    actor = masked_actor(safe, module=reads(mlp(1), "observation", "logits"))
+    critic = reads(mlp(1), "observation", "action_value")
+    loss = safe.DiscreteSACLoss(actor, critic, action_space="categorical", num_actions=1, delay_qvalue=False)
+    data = batch(masked_actor(safe)).set("action", torch.zeros(8, 1, dtype=torch.long))
+    data["action_mask"] = data["next", "action_mask"] = torch.ones(8, 1)
+    assert loss(data)["loss_alpha"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "error", "message"),
+    [
+        ({}, lambda x: torch.eye(ACTIONS)[x], ValueError, "'one-hot' for one-hot"),
+        ({"action_space": "one-hot"}, lambda x: x.argmax(-1), ValueError, "'categorical' for ind"),
+        ({}, lambda x: x + ACTIONS, RuntimeError, "outside the action space"),
+    ],
+)
+def test_bad_actions(options, change, error, message, device):
+    if device.type == "cuda" and error is RuntimeError:
+        pytest.skip("a failed assertion ends the CUDA context")
+    loss = build(safe, **options)
+    data = batch(loss.actor_network)
+    with pytest.raises(error, match=message):
+        loss(data.set("action", change(data["action"])))
+
+
+def test_bad_options_and_critics():
+    with pytest.raises(ValueError, match="`target_entropy` must be"):
+        build(safe, target_entropy="high")
+    with pytest.raises(ValueError, match="`loss_function` must be"):
+        build(safe, loss_function="huber")
+    loss = build(safe, critic=reads(mlp(1), "observation", "action_value"))
+    with pytest.raises(ValueError, match="`action_value` has shape"):
+        loss(batch(loss.actor_network))
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_validation_names_a_forbidden_action(one_hot):
+    space = "one-hot" if one_hot else "categorical"
+    loss = build(safe, masked_actor(safe, one_hot, validate_args=True), action_space=space)
+    data = padded(batch(loss.actor_network), KEEP)
+    assert loss(data)["loss_qvalue"].isfinite()
+    taken = data["action"][0].argmax() if one_hot else data["action"][0]
+    data["action_mask"][0] = torch.arange(ACTIONS) != taken
+    with pytest.raises(ValueError, match="forbidden by their own mask"):
+        loss(data)

@@ -1,0 +1,127 @@
+"""Small actors, critics and batches, built alike for torchrl_safe and for stock TorchRL."""
+
+import copy
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torchrl
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl import modules, objectives
+from torchrl.envs import ExplorationType
+
+import torchrl_safe as safe
+
+NAN, INF = math.nan, math.inf
+FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+MASK = ("collector", "mask")
+FEATURES, ACTIONS = 5, 4
+IS_OLD = torchrl.__version__.startswith("0.11")
+needs_new = pytest.mark.skipif(IS_OLD, reason="TorchRL 0.11 lacks this")
+
+_HOMES = (modules, objectives, objectives.value, objectives.multiagent)
+stock = SimpleNamespace(**{name: x for home in _HOMES for name, x in vars(home).items()})
+
+
+def close(actual, expected, tol=1e-6):
+    expected = torch.as_tensor(expected, dtype=torch.float64, device=actual.device)
+    torch.testing.assert_close(actual.detach().double(), expected.detach(), rtol=tol, atol=tol)
+
+
+def mlp(outputs, inputs=FEATURES):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def reads(net, source, target):
+    return TensorDictModule(net, [source], [target])
+
+
+def sampler(module, distribution, in_keys, **options):
+    return modules.ProbabilisticActor(
+        module,
+        in_keys=in_keys,
+        distribution_class=distribution,
+        default_interaction_type=ExplorationType.RANDOM,
+        return_log_prob=True,
+        **options,
+    )
+
+
+def masked_actor(library, one_hot=False, group=(), module=None, **options):
+    """Stock TorchRL gets a finite `neg_inf`, without which its SAC is NaN."""
+    default = {"neg_inf": -1e9} if library is stock else {}
+    return sampler(
+        module or reads(mlp(ACTIONS), (*group, "observation"), (*group, "logits")),
+        library.MaskedOneHotCategorical if one_hot else library.MaskedCategorical,
+        {"logits": (*group, "logits"), "mask": (*group, "action_mask")},
+        out_keys=[(*group, "action")],
+        distribution_kwargs=default | options,
+    )
+
+
+def action_mask(*shape, legal=0.6):
+    mask = torch.rand(shape) < legal
+    return mask.scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), True)
+
+
+def state(shape, legal=0.6):
+    mask = action_mask(*shape, ACTIONS, legal=legal)
+    return TensorDict({"observation": torch.randn(*shape, FEATURES), "action_mask": mask}, shape)
+
+
+def outcome(shape):
+    terminated = torch.rand(*shape, 1) < 0.2
+    done = terminated | (torch.rand(*shape, 1) < 0.1)
+    return {"reward": torch.randn(*shape, 1), "terminated": terminated, "done": done}
+
+
+def estimates(shape):
+    return {key: torch.randn(*shape, 1) for key in ("advantage", "value_target", "state_value")}
+
+
+@torch.no_grad()
+def act(actor, data):
+    """Fill in the actions of a nearby policy, so that the ratios are not all 1."""
+    older = copy.deepcopy(actor)
+    for parameter in older.parameters():
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    return older(data)
+
+
+def batch(actor, shape=(8,), legal=0.6):
+    data = state(shape, legal).update(estimates(shape))
+    data["next"] = state(shape, legal).update(outcome(shape))
+    return act(actor, data)
+
+
+def padded(data, keep):
+    return data.copy().set(MASK, torch.as_tensor(keep, dtype=torch.bool))
+
+
+def twins(build):
+    """`build(library)` for ours and for stock TorchRL, with the same weights."""
+    built = []
+    for library in (safe, stock):
+        torch.manual_seed(1)
+        built.append(build(library))
+    return built
+
+
+def results(loss, data):
+    """Every output, every gradient and every buffer after one step."""
+    torch.manual_seed(2)
+    out = dict(loss(data.copy()).items(True, True))
+    total = sum(x.sum() for name, x in out.items() if str(name).startswith("loss_"))
+    parameters = {name: p for name, p in loss.named_parameters() if p.requires_grad}
+    grads = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
+    named = {f"grad {name}": grad for name, grad in zip(parameters, grads, strict=True)}
+    return out | named | {f"buffer {name}": x.clone() for name, x in loss.named_buffers()}
+
+
+def assert_same(ours, theirs, skip=(), tol=1e-9):
+    assert ours.keys() == theirs.keys()
+    kept = [{k: v.detach() for k, v in side.items() if k not in skip} for side in (ours, theirs)]
+    torch.testing.assert_close(*kept, rtol=tol, atol=tol, check_dtype=False)
