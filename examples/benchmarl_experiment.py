@@ -23,7 +23,7 @@ class Settings(RunSettings):
     algorithm: Literal["mappo", "ippo", "masac", "isac"] = "mappo"
     env: str = "Foraging-5x5-2p-1f-v3"
     """A Level-Based Foraging id, or the name of a VMAS task such as navigation."""
-    frames: int = 60_000
+    frames: int = 45_000
     envs: int = 30
     frames_per_batch: int = 3000
     lr: float = 2e-3
@@ -38,7 +38,8 @@ class ForagingTask(TaskClass):
         return lambda: ForagingBatch(self.name, num_envs, seed, device)
 
     def _agent_spec(self, env: EnvBase, key: str) -> Composite:
-        return env.observation_spec_unbatched.select(("agents", key))
+        agents = env.observation_spec_unbatched["agents"]
+        return Composite(agents=Composite({key: agents[key]}, shape=agents.shape))
 
     def observation_spec(self, env: EnvBase) -> Composite:
         return self._agent_spec(env, "observation")
@@ -50,7 +51,7 @@ class ForagingTask(TaskClass):
         return env.full_action_spec_unbatched
 
     def group_map(self, env: EnvBase) -> dict[str, list[str]]:
-        return {"agents": [f"agent_{index}" for index in range(env.action_spec.shape[-1])]}
+        return {"agents": [f"agent_{index}" for index in range(env.full_action_spec["agents"].shape[-1])]}
 
     def state_spec(self, env: EnvBase) -> None:
         return None

@@ -58,7 +58,7 @@ def share_with_agents(batch: TensorDictBase) -> TensorDictBase:
 def main(settings: Settings, rl: Any) -> None:
     env = ForagingBatch(settings.env, settings.envs, settings.seed, settings.device)
     _, agents, features = env.observation_spec["agents", "observation"].shape
-    actions = env.action_spec.n
+    actions = env.full_action_spec["agents", "action"].n
     logits = MLP(features, actions, num_cells=settings.hidden, activation_class=nn.ReLU)
     actor = masked_actor(logits, rl.MaskedCategorical, "agents").to(settings.device)
     report = Report(settings.algorithm, settings)

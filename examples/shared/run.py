@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 import time
+import warnings
 from dataclasses import asdict, dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -56,6 +57,7 @@ def parse(*presets: Settings, by: tuple[str, ...] = ("env",)) -> Settings:
     best = max(presets, key=lambda preset: sum(getattr(preset, k) == v for k, v in given.items()))
     settings = tyro.cli(type(best), default=best, description=sys.modules["__main__"].__doc__)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*missing transforms required")  # no policy here recurs
     torch.set_num_threads(settings.threads)
     torch.manual_seed(settings.seed)
     return settings

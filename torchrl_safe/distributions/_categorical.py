@@ -14,6 +14,7 @@ from torch.distributions.utils import lazy_property
 from torchrl import modules
 
 from ..functional._checks import (
+    assert_async,
     check_broadcast,
     check_choice,
     check_floating,
@@ -31,7 +32,7 @@ from ..functional._logits import (
     temperature_divisor,
     zero_at_or_below,
 )
-from ..functional._mask import as_bool, widen
+from ..functional._mask import Mask, as_bool, widen
 
 
 class MaskedCategorical(modules.MaskedCategorical):
@@ -297,7 +298,11 @@ def _read_indices(
         )
     check_broadcast("indices", indices, (*shape[:-1], indices.shape[-1]), "the listed actions")
     actions = indices.long().expand(*shape[:-1], -1)
-    if padding_value is None:
-        return actions, None
-    listed = actions != padding_value
-    return torch.where(listed, actions, 0), listed
+    listed = None if padding_value is None else actions != padding_value
+    actions = Mask(listed).clear(actions)
+    assert_async(
+        (actions >= 0) & (actions < shape[-1]),
+        "`indices` holds an entry outside the action space. If it is padding, name it with "
+        "`padding_value`.",
+    )
+    return actions, listed

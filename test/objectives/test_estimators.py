@@ -1,0 +1,232 @@
+"""GAE and the TD estimators: padding anywhere leaves each valid stretch as TorchRL computes it."""
+
+import inspect
+
+import pytest
+import torch
+from torchrl.objectives import ValueEstimators
+
+import torchrl_safe as safe
+from support import (
+    IS_OLD,
+    MASK,
+    NAN,
+    close,
+    masked_actor,
+    mlp,
+    needs_new,
+    outcome,
+    padded,
+    reads,
+    state,
+    stock,
+    twins,
+)
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+KEEP = [
+    [1, 1, 1, 1, 0, 0, 0, 0],
+    [0, 0, 0, 1, 1, 1, 1, 1],
+    [1, 1, 0, 1, 1, 0, 0, 1],
+    [0, 0, 0, 0, 0, 0, 0, 0],
+]
+STRETCHES = [(0, slice(0, 4)), (1, slice(3, 8)), (2, slice(0, 2)), (2, slice(3, 5)), (2, slice(7, 8))]
+OUTPUTS = ("advantage", "value_target", "state_value", ("next", "state_value"))
+OPTIONS = [
+    {},
+    {"vectorized": True},
+    {"shifted": True},
+    {"differentiable": True, "deactivate_vmap": True},
+    {"auto_reset_env": True},
+    {"skip_existing": False, "time_dim": -1},
+]
+if not IS_OLD:
+    OPTIONS += [{"value_chunk_size": 3}, {"num_chunks": 2, "value_chunk_dim": -1}]
+every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
+
+
+def rollout(shape=(4, 8), truncates=True):
+    data = state(shape).set("next", state(shape).update(outcome(shape))).exclude("action_mask")
+    if not truncates:
+        data["next", "done"] = data["next", "terminated"].clone()
+    return data.set(("next", "truncated"), data["next", "done"] & ~data["next", "terminated"])
+
+
+def gaes(name="GAE", **options):
+    def build(library):
+        critic = reads(mlp(1), "observation", "state_value")
+        return getattr(library, name)(gamma=0.9, lmbda=0.8, value_network=critic, **options)
+
+    return twins(build)
+
+
+def assert_stretches_match(ours, theirs, data, keys=OUTPUTS):
+    found = ours(padded(data, KEEP))
+    for row, steps in STRETCHES:
+        expected = theirs(data[row, steps].clone())
+        for key in keys:
+            close(found[row, steps][key], expected[key])
+    for key in keys:
+        assert not found[key][~found[MASK]].any()
+
+
+@every_option
+@pytest.mark.parametrize("average_gae", [False, True])
+def test_nothing_masked_equals_stock(options, average_gae):
+    ours, theirs = gaes(average_gae=average_gae, **options)
+    data = rollout(truncates="shifted" not in options)
+    found, expected = ours(data.clone()), theirs(data.clone())
+    assert set(found.keys(True, True)) == set(expected.keys(True, True))
+    for key in OUTPUTS:
+        close(found[key], expected[key], 1e-9)
+
+
+@every_option
+def test_padding_anywhere(options):
+    is_shifted = "shifted" in options  # there, a terminated step's next value is the next slot's
+    data = rollout(truncates=not is_shifted)
+    assert_stretches_match(*gaes(**options), data, OUTPUTS[:3] if is_shifted else OUTPUTS)
+
+
+@every_option
+def test_poison_changes_nothing(options):
+    ours, _ = gaes(average_gae=True, **options)
+    assert_no_leak(ours, padded(rollout(), KEEP), MASK)
+
+
+def test_every_constructor_argument_is_covered():
+    tested = {key for options in OPTIONS for key in options}
+    tested |= {"gamma", "lmbda", "value_network", "average_gae", "group_key", "shifted_budget"}
+    others = {"self", "device", "num_chunk", "advantage_key", "value_target_key", "value_key"}
+    assert inspect.signature(stock.GAE.__init__).parameters.keys() - others <= tested
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_the_last_valid_step_bootstraps_from_its_own_next_observation(shifted):
+    ours, _ = gaes(shifted=shifted)
+    data = rollout()
+    data["next", "terminated"][:] = False
+    data["next", "done"] = torch.tensor(KEEP).diff(append=torch.zeros(4, 1)).unsqueeze(-1) < 0
+    before = data.clone()
+    found = ours(padded(data, KEEP))
+    for row, steps in STRETCHES:
+        last = data[row, steps.stop - 1]["next"]
+        expected = last["reward"] + 0.9 * ours.value_network.module(last["observation"])
+        close(found["value_target"][row, steps.stop - 1], expected)
+    assert (data == before).all()
+
+
+def test_average_gae_uses_the_valid_steps():
+    data = padded(rollout(), KEEP)
+    raw = gaes()[0](data.clone())["advantage"][data[MASK]]
+    found = gaes(average_gae=True)[0](data.clone())["advantage"][data[MASK]]
+    close(found, (raw - raw.mean()) / raw.std())
+
+
+def test_given_values_with_a_terminated_nan_and_skipped_steps():
+    ours, theirs = twins(lambda lib: lib.GAE(gamma=0.9, lmbda=0.8, value_network=None))
+    data = rollout().set("steps_to_next_obs", torch.randint(1, 4, (4, 8, 1)).double())
+    data["state_value"], data["next", "state_value"] = torch.randn(2, 4, 8, 1)
+    assert_stretches_match(ours, theirs, data, OUTPUTS[:2])
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+    expected = theirs(data.clone())["advantage"]
+    data["next", "state_value"][data["next", "terminated"]] = NAN
+    close(ours(data)["advantage"], expected)
+
+
+def test_a_nan_next_observation_that_counts_shows():
+    data = rollout()
+    data["next", "terminated"][0, 1], data["next", "observation"][0, 1] = False, NAN
+    assert gaes()[0](data)["advantage"][0, 1].isnan()
+
+
+@pytest.mark.parametrize("average_rewards", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("TD0", {}), ("TD1", {}), ("TDLambda", {}), ("TDLambda", {"vectorized": False}), ("GAE", {})],
+)
+def test_the_losses_estimators(kind, options, average_rewards):
+    def build(library):
+        critic = reads(mlp(1), "observation", "state_value")
+        loss = library.ClipPPOLoss(masked_actor(library), critic)
+        extra = {} if kind == "GAE" else {"average_rewards": average_rewards}
+        loss.make_value_estimator(ValueEstimators[kind], **options, **extra)
+        return loss.value_estimator
+
+    ours, theirs = twins(build)
+    data = rollout()
+    if not average_rewards:
+        assert_stretches_match(ours, theirs, data)
+    row = padded(data, KEEP)[0]
+    close(ours(row.clone())["advantage"][:4], theirs(data[0, :4].clone())["advantage"])
+    close(ours.value_estimate(row.clone())[:4], theirs.value_estimate(data[0, :4].clone()))
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+def test_time_in_the_first_dimension_and_a_named_mask():
+    data = padded(rollout(), KEEP)
+    expected = gaes()[0](data.clone())["advantage"]
+    critic = gaes()[0].value_network
+    ours = safe.GAE(gamma=0.9, lmbda=0.8, value_network=critic, time_dim=0, loss_mask_key="valid")
+    found = ours(data.transpose(0, 1).clone().rename_key_(MASK, "valid"))["advantage"]
+    close(found.transpose(0, 1), expected)
+
+
+def test_skip_existing_keeps_stored_values():
+    ours, theirs = gaes(skip_existing=True)
+    data = rollout()
+    data["state_value"], data["next", "state_value"] = torch.randn(2, 4, 8, 1)
+    close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
+
+
+def test_keyword_tensors_and_state_dicts():
+    ours, theirs = gaes()
+    flat = rollout().select(*theirs.in_keys).flatten_keys("_")
+    torch.testing.assert_close(ours(**flat), theirs(**flat))
+    other = stock.GAE(gamma=0.5, lmbda=0.5, value_network=None)
+    ours.load_state_dict(other.state_dict())
+    theirs.load_state_dict(ours.state_dict())
+    assert theirs.gamma == 0.5
+
+
+@needs_new
+@pytest.mark.parametrize("budget", [1, 4])
+def test_steps_that_shifted_has_no_room_for(budget):
+    ours, theirs = gaes(shifted=True, shifted_budget=budget)
+    data = rollout()
+    data["next", "terminated"][:] = False
+    found, expected = ours(data.clone()), theirs(data.clone())
+    assert budget > 1 or not expected["shifted_valid"].all()
+    for key in ("advantage", "shifted_valid"):
+        close(found[key], expected[key])
+    found["shifted_valid"] = torch.zeros_like(found["shifted_valid"])
+    close(ours(found)["advantage"], expected["advantage"])
+
+
+@needs_new
+def test_torchrls_valid_key_and_groups():
+    ours, theirs = gaes(average_gae=True, group_key="task")
+    data = rollout().update({"task": torch.randint(3, (4, 8)), "ok": torch.tensor(KEEP).bool()})
+    for estimator in (ours, theirs):
+        estimator.set_keys(valid="ok")
+    close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
+    assert_no_leak(ours, data, "ok")
+
+
+def test_bad_data():
+    ours, _ = gaes()
+    with pytest.raises(ValueError, match="time dimension"):
+        ours(rollout()[0, 0])
+    with pytest.raises(ValueError, match="shape of the values"):
+        ours(rollout().set(("next", "reward"), torch.zeros(4, 8)))
+    with pytest.raises(KeyError, match="reward"):
+        ours(rollout().exclude(("next", "reward")))
+
+
+@pytest.mark.skipif(not IS_OLD, reason="TorchRL 0.15 has them")
+@pytest.mark.parametrize("name", ["MultiAgentGAE", "MAPPOLoss", "IPPOLoss"])
+def test_classes_that_torchrl_lacks_say_so(name):
+    with pytest.raises(NotImplementedError, match=r"needs TorchRL 0\.15"):
+        getattr(safe, name)(value_norm=None) if "Loss" in name else getattr(safe, name)(agent_dim=-2)
