@@ -51,7 +51,11 @@ class ForagingTask(TaskClass):
         return env.full_action_spec_unbatched
 
     def group_map(self, env: EnvBase) -> dict[str, list[str]]:
-        return {"agents": [f"agent_{index}" for index in range(env.full_action_spec["agents"].shape[-1])]}
+        return {
+            "agents": [
+                f"agent_{index}" for index in range(env.full_action_spec["agents"].shape[-1])
+            ]
+        }
 
     def state_spec(self, env: EnvBase) -> None:
         return None
@@ -114,8 +118,14 @@ def build(settings: Settings, folder: str) -> Experiment:
     config.loggers, config.save_folder = [], folder
 
     is_foraging = settings.env.startswith("Foraging")
-    task = ForagingTask(settings.env, {}) if is_foraging else VmasTask[settings.env.upper()].get_from_yaml()
-    model = MlpConfig(num_cells=list(settings.hidden), layer_class=torch.nn.Linear, activation_class=torch.nn.ReLU)
+    task = (
+        ForagingTask(settings.env, {})
+        if is_foraging
+        else VmasTask[settings.env.upper()].get_from_yaml()
+    )
+    model = MlpConfig(
+        num_cells=list(settings.hidden), layer_class=torch.nn.Linear, activation_class=torch.nn.ReLU
+    )
     return Experiment(task, algorithm, model, settings.seed, config)
 
 
@@ -127,7 +137,9 @@ def main(settings: Settings) -> None:
         experiment.run()
     report.save(experiment.losses["agents"])
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        steps = experiment.env_func().rollout(experiment.max_steps, experiment.policy, break_when_any_done=False)
+        steps = experiment.env_func().rollout(
+            experiment.max_steps, experiment.policy, break_when_any_done=False
+        )
     steps = with_team_return(steps)["next"]
     first_end = steps["done"].byte().argmax(1, keepdim=True)
     print(f"greedy return: {steps['episode_return'].gather(1, first_end).mean():.2f}")

@@ -19,7 +19,7 @@ from shared.run import Report, library, parse
 class Settings(OnPolicySettings, OffPolicySettings):
     algorithm: Literal["mappo", "masac"] = "mappo"
     env: str = "Foraging-5x5-2p-1f-v3"
-    frames: int = 200_000
+    frames: int = 48_000
     envs: int = 32
     frames_per_batch: int = 1600
     batch_size: int = 400
@@ -32,7 +32,7 @@ class Settings(OnPolicySettings, OffPolicySettings):
     """The weight of the entropy."""
 
 
-MASAC = Settings(algorithm="masac", frames=100_000, batch_size=256, lr=1e-3, polyak=0.98)
+MASAC = Settings(algorithm="masac", frames=32_000, batch_size=256, lr=1e-3, polyak=0.98)
 
 
 class CentralCritic(nn.Module):
@@ -89,7 +89,9 @@ def main(settings: Settings, rl: Any) -> None:
 
     def play_at_random(state: TensorDictBase) -> TensorDictBase:
         mask = state["agents", "action_mask"]
-        return state.set(("agents", "action"), rl.MaskedCategorical(mask.float(), mask=mask).sample())
+        return state.set(
+            ("agents", "action"), rl.MaskedCategorical(mask.float(), mask=mask).sample()
+        )
 
     trial = ForagingBatch(settings.env, 500, 10_000, settings.device)
     print(f"random legal return: {mean_return(trial, play_at_random):.2f}")

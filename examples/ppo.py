@@ -29,7 +29,14 @@ class Settings(OnPolicySettings):
 
 
 CARTPOLE = Settings(
-    env="CartPole-v1", frames=60_000, envs=16, batch_size=256, lr=2e-3, gamma=0.99, hidden=(64, 64), entropy_coeff=0.0
+    env="CartPole-v1",
+    frames=60_000,
+    envs=16,
+    batch_size=256,
+    lr=2e-3,
+    gamma=0.99,
+    hidden=(64, 64),
+    entropy_coeff=0.0,
 )
 
 

@@ -14,6 +14,10 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="aot_eager", help="torch.compile's; inductor is slow")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

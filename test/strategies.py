@@ -19,7 +19,9 @@ def masked_data(draw, last=(0, 1, 2, 7), may_be_huge=False):
     x = ((torch.rand(shape, dtype=torch.float64) * 2 - 1) * scale).to(dtype)
 
     sizes = [draw(st.sampled_from([n, n, 1])) for n in shape[draw(st.integers(0, len(leading))) :]]
-    levels = torch.randint(1, 5, sizes) * (torch.rand(sizes) < draw(st.sampled_from([0, 0.5, 0.5, 1])))
+    levels = torch.randint(1, 5, sizes) * (
+        torch.rand(sizes) < draw(st.sampled_from([0, 0.5, 0.5, 1]))
+    )
     mask = levels.to(draw(st.sampled_from(MASK_DTYPES)))
     mask = mask / 4 if mask.is_floating_point() else mask
     weight = (mask if mask.is_floating_point() else mask != 0).double().expand(shape)

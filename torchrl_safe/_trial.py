@@ -64,7 +64,9 @@ class Trial:
         return True
 
 
-def tensors_in(value: Any, key: Key = (), with_numbers: bool = False) -> Iterator[tuple[Key, Tensor]]:
+def tensors_in(
+    value: Any, key: Key = (), with_numbers: bool = False
+) -> Iterator[tuple[Key, Tensor]]:
     if isinstance(value, Tensor):
         yield key, value
     elif is_tensor_collection(value):
@@ -152,7 +154,9 @@ def _restoring(modules: dict[str, nn.Module]) -> Iterator[None]:
     tables: list[Any] = [t for m in parts for t in (vars(m), m._parameters, m._buffers, m._modules)]
     tensors = [x for m in parts for x in (*m._parameters.values(), *m._buffers.values())]
     saved_tables = [dict(table) for table in tables]
-    saved = [(x, x.detach().clone(), x.grad if x.is_leaf else None) for x in tensors if x is not None]
+    saved = [
+        (x, x.detach().clone(), x.grad if x.is_leaf else None) for x in tensors if x is not None
+    ]
     for x, _, grad in saved:
         if grad is not None:
             x.grad = grad.clone()

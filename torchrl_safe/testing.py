@@ -66,7 +66,9 @@ def find_leaks(
     given = dict(tensors_in(inputs))
     masked = _masked_positions(inputs, given, path(mask_key))
     # NaN that is there already would hide the effect of any other.
-    clean = given | {k: given[k].masked_fill(m & ~given[k].isfinite(), 0) for k, m in masked.items()}
+    clean = given | {
+        k: given[k].masked_fill(m & ~given[k].isfinite(), 0) for k, m in masked.items()
+    }
     trial = Trial(fn, inputs, clean, path(mask_key))
     expected = trial.run({})
     if unsteady := _differences(expected, trial.run({})):
@@ -85,7 +87,9 @@ def find_leaks(
                 reached = [f"an error ({type(error).__name__}: {str(error)[:200]})"]
             leaks += [Leak("/".join(key), value, place) for place in reached]
     if not leaks and (blind := [name for name, x in expected.items() if x.isnan().any()]):
-        raise ValueError(f"The clean run is NaN in {blind[0]}, which hides any leak. Fix that first.")
+        raise ValueError(
+            f"The clean run is NaN in {blind[0]}, which hides any leak. Fix that first."
+        )
     return leaks
 
 

@@ -27,7 +27,9 @@ class Comparison:
         return "benchmarl" in self.ours
 
 
-def _both(name: str, command: str, margin: float, workaround: str = "", seeds: int = 10) -> Comparison:
+def _both(
+    name: str, command: str, margin: float, workaround: str = "", seeds: int = 10
+) -> Comparison:
     theirs = f"{command} --impl torchrl {workaround}".strip()
     return Comparison(name, f"{command} --impl safe", theirs, margin, seeds)
 
@@ -38,7 +40,12 @@ COMPARISONS = (
     _both("ppo-taxi", "ppo --env Taxi-v4", TAXI_MARGIN),
     _both("sac-taxi", "discrete_sac --env Taxi-v4", TAXI_MARGIN, "--neg-inf=-1e9"),
     *(
-        _both(f"{algorithm}-{task}", f"benchmarl_experiment --algorithm {algorithm} --env {env}", margin, seeds=5)
+        _both(
+            f"{algorithm}-{task}",
+            f"benchmarl_experiment --algorithm {algorithm} --env {env}",
+            margin,
+            seeds=5,
+        )
         for task, env, margin in (
             ("navigation", "navigation", NAVIGATION_MARGIN),
             ("foraging", "Foraging-5x5-2p-1f-v3", FORAGING_MARGIN),

@@ -68,7 +68,9 @@ def report(folder: Path, comparisons: list[Comparison], plot: Path) -> bool:
         figure = Figure(figsize=(4.2 * columns, 3.1 * rows), layout="tight")
         for index, (comparison, arms, verdict) in enumerate(panels, start=1):
             title = f"{comparison.name}: {verdict.outcome}"
-            axes = figure.add_subplot(rows, columns, index, title=title, xlabel="frames", ylabel="return")
+            axes = figure.add_subplot(
+                rows, columns, index, title=title, xlabel="frames", ylabel="return"
+            )
             for runs, label in zip(arms, comparison.labels, strict=True):
                 draw(axes, runs, label)
             axes.locator_params("x", nbins=5)

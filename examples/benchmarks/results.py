@@ -45,5 +45,7 @@ class Result:
             if not all(type(x) in (int, float) for x in result.frames + result.returns):
                 raise ValueError("its frames and returns must be numbers")
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is not a result: {error}. Delete it to run it again.") from None
+            raise ValueError(
+                f"{path} is not a result: {error}. Delete it to run it again."
+            ) from None
         return result

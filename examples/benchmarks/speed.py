@@ -69,7 +69,10 @@ def learn(distribution: type, logits: torch.Tensor, mask: torch.Tensor, action: 
 def distribution_races(settings: Settings) -> Iterator[Race]:
     classes = {"ours": torchrl_safe.MaskedCategorical, "TorchRL": modules.MaskedCategorical}
     for shape, target in (((1, 16), 2), ((256, 16), 2), ((4096, 64), 3), ((512, 4672), 3)):
-        logits, mask = torch.randn(shape).to(settings.device), random_mask(*shape).to(settings.device)
+        logits, mask = (
+            torch.randn(shape).to(settings.device),
+            random_mask(*shape).to(settings.device),
+        )
         action, log_prob = act(classes["ours"], logits, mask)
         torch.testing.assert_close(log_prob, classes["TorchRL"](logits, mask=mask).log_prob(action))
         leaf, size = logits.clone().requires_grad_(), "×".join(map(str, shape))
@@ -135,13 +138,19 @@ def framework_scores() -> dict[str, Callable]:
     try:
         from trl.trainer import utils as trl
 
-        found["TRL"] = lambda x, ids: (trl.selective_log_softmax(x, ids), trl.entropy_from_logits(x))
+        found["TRL"] = lambda x, ids: (
+            trl.selective_log_softmax(x, ids),
+            trl.entropy_from_logits(x),
+        )
     except ImportError as error:
         print(f"TRL is left out: {error}", file=sys.stderr)
     try:
         from verl.utils import torch_functional as verl
 
-        found["verl"] = lambda x, ids: (verl.logprobs_from_logits(x, ids), verl.entropy_from_logits(x))
+        found["verl"] = lambda x, ids: (
+            verl.logprobs_from_logits(x, ids),
+            verl.entropy_from_logits(x),
+        )
     except ImportError as error:
         print(f"verl is left out: {error}", file=sys.stderr)
     return found

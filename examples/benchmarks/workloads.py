@@ -51,7 +51,10 @@ def record_batch(actor: Any, shape: tuple[int, ...], legal: float = 0.5) -> Tens
 
     def state() -> dict[str, torch.Tensor]:
         observation = torch.randn(*shape, INPUTS)
-        return {"observation": observation, "action_mask": random_mask(*shape, ACTIONS, legal=legal)}
+        return {
+            "observation": observation,
+            "action_mask": random_mask(*shape, ACTIONS, legal=legal),
+        }
 
     batch = actor(TensorDict(state(), shape))
     reward = batch["observation"].gather(-1, batch["action"].unsqueeze(-1))

@@ -81,7 +81,9 @@ def train_off_policy(
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
     targets = SoftUpdate(loss, eps=settings.polyak)
     buffer = ReplayBuffer(
-        storage=LazyTensorStorage(settings.frames + settings.frames_per_batch, device=settings.device),
+        storage=LazyTensorStorage(
+            settings.frames + settings.frames_per_batch, device=settings.device
+        ),
         batch_size=settings.batch_size,
     )
     collector = _collector(env, actor, settings, **collector_options)

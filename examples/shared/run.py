@@ -22,7 +22,16 @@ from tqdm import tqdm
 
 import torchrl_safe
 
-PACKAGES = ("torchrl_safe", "torch", "tensordict", "torchrl", "gymnasium", "lbforaging", "benchmarl", "vmas")
+PACKAGES = (
+    "torchrl_safe",
+    "torch",
+    "tensordict",
+    "torchrl",
+    "gymnasium",
+    "lbforaging",
+    "benchmarl",
+    "vmas",
+)
 
 
 @dataclass(kw_only=True)
@@ -128,4 +137,4 @@ class Report:
         axes.plot(*zip(*self.curve, strict=True))
         figure.savefig(self.folder / "curve.png")
         torch.save(loss.state_dict(), self.folder / "checkpoint.pt")
-        print(f"{speed:.0f} frames a second; wrote curve.csv, curve.png and checkpoint.pt to {self.folder}")
+        print(f"{speed:.0f} frames a second; the curve and the checkpoint are in {self.folder}")

@@ -93,7 +93,9 @@ def test_a_row_with_no_legal_action(build):
     assert dist.sample() == dist.mode == 0
     outputs = torch.stack([dist.entropy(), *dist.log_prob(torch.arange(2))])
     close(outputs, [0, 0, FLOOR])
-    assert not torch.autograd.grad(outputs.sum() + dist.probs[0] + dist.logits.sum(), logits)[0].any()
+    assert not torch.autograd.grad(outputs.sum() + dist.probs[0] + dist.logits.sum(), logits)[
+        0
+    ].any()
 
 
 def test_the_callers_logits_are_kept():
@@ -119,7 +121,11 @@ def test_a_floor_below_the_dtypes_range(neg_inf):
     assert dist.logits.isfinite().all()
 
 
-@given(masked_data((1, 2, 7, 5000, 250_000), may_be_huge=True), st.sampled_from([0, 0.5, 1, 3]), st.booleans())
+@given(
+    masked_data((1, 2, 7, 5000, 250_000), may_be_huge=True),
+    st.sampled_from([0, 0.5, 1, 3]),
+    st.booleans(),
+)
 def test_against_float64(case, temperature, autocast):
     logits, mask, weight = case
     legal, size = weight > 0, logits.shape[-1]
@@ -140,7 +146,10 @@ def test_against_float64(case, temperature, autocast):
     close(dist.probs, exact.exp(), 1e-5)
     close(dist.logits, exact.clamp_min(math.log(min(1e-8, 1e-6 / size))), 1e-5)
     close(torch.stack([entropy, log_prob]), torch.stack([exact_entropy, exact_log_prob]), 2e-5)
-    grads = [torch.autograd.grad(x.sum(), logits)[0] for x in (entropy + log_prob, exact_entropy + exact_log_prob)]
+    grads = [
+        torch.autograd.grad(x.sum(), logits)[0]
+        for x in (entropy + log_prob, exact_entropy + exact_log_prob)
+    ]
     close(*grads, max(1e-4, 2 * torch.finfo(logits.dtype).eps))
 
 
@@ -155,15 +164,25 @@ def test_the_floored_logits_sum_to_one(size):
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_nothing_masked_equals_stock(name, form, is_sparse):
     values = torch.rand(6, 5, dtype=torch.float64, requires_grad=True)
-    listed = {"indices": torch.rand(6, 5).argsort()} if is_sparse else {"mask": torch.ones(6, 5).bool()}
+    listed = (
+        {"indices": torch.rand(6, 5).argsort()} if is_sparse else {"mask": torch.ones(6, 5).bool()}
+    )
     ours, theirs = (getattr(library, name)(**{form: values}, **listed) for library in (safe, stock))
     action = ours.sample()
     assert isinstance(ours, type(theirs))
     assert (action.shape, action.dtype) == (theirs.sample().shape, theirs.sample().dtype)
     assert is_sparse or torch.equal(ours.mode, theirs.mode)
-    for read in (lambda d: d.logits, lambda d: d.probs, lambda d: d.entropy(), lambda d: d.log_prob(action)):
+    for read in (
+        lambda d: d.logits,
+        lambda d: d.probs,
+        lambda d: d.entropy(),
+        lambda d: d.log_prob(action),
+    ):
         close(read(ours), read(theirs), 1e-12)
-        grads = [torch.autograd.grad(read(d).square().sum(), values, retain_graph=True)[0] for d in (ours, theirs)]
+        grads = [
+            torch.autograd.grad(read(d).square().sum(), values, retain_graph=True)[0]
+            for d in (ours, theirs)
+        ]
         close(*grads, 1e-10)
 
 
@@ -174,11 +193,21 @@ def test_poison_changes_nothing(cls, form, rows):
     def everything(d):
         p, q = (cls(**{form: d[key]}, mask=d["mask"], temperature=0.8) for key in "pq")
         sample = p.rsample() if cls is MaskedOneHotCategorical else p.sample()
-        return p.logits, p.probs, p.entropy(), p.mode, sample, p.log_prob(sample), kl_divergence(p, q)
+        return (
+            p.logits,
+            p.probs,
+            p.entropy(),
+            p.mode,
+            sample,
+            p.log_prob(sample),
+            kl_divergence(p, q),
+        )
 
     mask = action_mask(rows, 5)
     mask[0] = False
-    assert_no_leak(everything, {"p": torch.rand(rows, 5), "q": torch.rand(rows, 5), "mask": mask}, "mask")
+    assert_no_leak(
+        everything, {"p": torch.rand(rows, 5), "q": torch.rand(rows, 5), "mask": mask}, "mask"
+    )
 
 
 @both_classes
@@ -222,7 +251,9 @@ def test_the_kl_has_finite_gradients_across_a_huge_gap():
 def test_samples_follow_the_law(how):
     logits, indices = torch.randn(2, 6), torch.tensor([5, 0, 2])
     if how == "dense":
-        samples = MaskedCategorical(logits, mask=torch.tensor([1, 0, 1, 0, 0, 1]), temperature=2).sample([20_000])
+        samples = MaskedCategorical(
+            logits, mask=torch.tensor([1, 0, 1, 0, 0, 1]), temperature=2
+        ).sample([20_000])
     elif how == "sparse":
         samples = MaskedCategorical(logits, indices=indices, temperature=2).sample([20_000])
     else:
@@ -266,7 +297,12 @@ def test_temperature_zero_is_greedy_with_unscaled_log_probs(method):
 @pytest.mark.parametrize("bad", [NAN, INF])
 def test_nan_at_a_legal_action_shows(cls, bad, device):
     dist = usual(leaf(bad, 2, 3), cls)
-    for output in (dist.logits, dist.probs, dist.entropy(), dist.log_prob(dist.enumerate_support())):
+    for output in (
+        dist.logits,
+        dist.probs,
+        dist.entropy(),
+        dist.log_prob(dist.enumerate_support()),
+    ):
         assert output.isnan().all()
     assert kl_divergence(dist, usual(cls=cls)).isnan()
     assert kl_divergence(usual(cls=cls), dist).isnan()
@@ -279,7 +315,9 @@ def test_nan_at_a_legal_action_shows(cls, bad, device):
 
 
 @both_classes
-@pytest.mark.parametrize("options", [{}, {"mask": None}, {"mask": None, "indices": [2, 0]}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"mask": None}, {"mask": None, "indices": [2, 0]}], ids=str
+)
 def test_expand_pickle_and_copy(cls, options):
     options = {key: None if x is None else torch.tensor(x) for key, x in options.items()}
     dist = usual(torch.tensor([1.0, 2, 3]), cls, **options)
@@ -309,13 +347,20 @@ def test_function_transforms_and_second_derivatives(size):
         other = MaskedCategorical(logits.flip(-1), mask=mask)
         return dist.entropy() + dist.log_prob(torch.tensor(0)) + kl_divergence(dist, other)
 
-    logits, mask = torch.randn(3, size, dtype=torch.float64, requires_grad=True), action_mask(3, size).double()
+    logits, mask = (
+        torch.randn(3, size, dtype=torch.float64, requires_grad=True),
+        action_mask(3, size).double(),
+    )
     mask[0] = 0
     expected = torch.autograd.grad(objective(logits, mask).sum(), logits)[0]
     close(torch.func.vmap(torch.func.grad(objective))(logits, mask), expected, 1e-12)
-    assert torch.autograd.gradcheck(lambda x: objective(x, mask), logits, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradcheck(
+        lambda x: objective(x, mask), logits, fast_mode=True, check_forward_ad=True
+    )
     assert torch.autograd.gradgradcheck(lambda x: objective(x, mask), logits, fast_mode=True)
-    sample = torch.func.vmap(lambda x, m: MaskedCategorical(x, mask=m).sample(), randomness="different")
+    sample = torch.func.vmap(
+        lambda x, m: MaskedCategorical(x, mask=m).sample(), randomness="different"
+    )
     assert mask.gather(-1, sample(logits, mask)[:, None])[1:].all()
 
 

@@ -47,7 +47,9 @@ def test_poison_changes_nothing(method):
 
 @every_method
 def test_nan_shows_in_its_own_group_only(method):
-    found = group_advantages(torch.tensor([NAN, 1, 2, 3]), torch.tensor([0, 0, 1, 1]), method=method)
+    found = group_advantages(
+        torch.tensor([NAN, 1, 2, 3]), torch.tensor([0, 0, 1, 1]), method=method
+    )
     assert found.isnan().tolist() == [True, True, False, False]
 
 

@@ -10,7 +10,12 @@ from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
 
-FORMULAS = {"k1": lambda d: d, "k2": lambda d: d**2 / 2, "k3": lambda d: (-d).exp() - 1 + d, "abs": abs}
+FORMULAS = {
+    "k1": lambda d: d,
+    "k2": lambda d: d**2 / 2,
+    "k3": lambda d: (-d).exp() - 1 + d,
+    "abs": abs,
+}
 every_estimator = pytest.mark.parametrize("estimator", FORMULAS)
 
 

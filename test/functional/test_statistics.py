@@ -43,7 +43,9 @@ def test_against_float64(case, dim, correction, autocast):
     assert {y.dtype for y in found} == {torch.promote_types(x.dtype, torch.float32)}
     assert found[0].shape == x.sum(dim).shape
     rows = (1, x.numel()) if dim is None else (x.shape[:-1].numel(), x.shape[-1])
-    for row, (values, weights) in enumerate(zip(x.reshape(rows), weight.reshape(rows), strict=True)):
+    for row, (values, weights) in enumerate(
+        zip(x.reshape(rows), weight.reshape(rows), strict=True)
+    ):
         *scalars, normalised = by_formula(values, weights, correction)
         for actual, expected in zip(found, scalars, strict=False):
             close(actual.reshape(-1)[row], expected, 1e-5)
@@ -52,7 +54,9 @@ def test_against_float64(case, dim, correction, autocast):
 
 @every_function
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("mask", [[[1, 0, 1], [0, 0, 0]], [[0.5, 0, 2], [1, 1, 0]], [[0, 0, 0]] * 2])
+@pytest.mark.parametrize(
+    "mask", [[[1, 0, 1], [0, 0, 0]], [[0.5, 0, 2], [1, 1, 0]], [[0, 0, 0]] * 2]
+)
 def test_poison_changes_nothing(function, dtype, mask):
     inputs = {"x": torch.randn(2, 3).to(dtype), "mask": torch.tensor(mask)}
     assert_no_leak(lambda d: function(d["x"], d["mask"]), inputs, "mask")
@@ -60,7 +64,10 @@ def test_poison_changes_nothing(function, dtype, mask):
 
 @pytest.mark.parametrize("function", STATISTICS)
 def test_gradients(function):
-    x, mask = torch.randn(3, 4, dtype=torch.float64, requires_grad=True), torch.tensor([1, 0, 0.5, 2])
+    x, mask = (
+        torch.randn(3, 4, dtype=torch.float64, requires_grad=True),
+        torch.tensor([1, 0, 0.5, 2]),
+    )
     assert torch.autograd.gradcheck(lambda x: function(x, mask, 1), x)
 
 
@@ -125,7 +132,9 @@ def test_aggregate_modes(mode, expected):
     loss = torch.tensor([[1, 1, 1], [4, NAN, NAN], [NAN, INF, 0]])
     mask = torch.tensor([[1, 1, 1], [1, 0, 0], [0, 0, 0]]).bool()
     assert aggregate(loss[:2], mask[:2], mode) == aggregate(loss, mask, mode) == expected
-    assert_no_leak(lambda d: aggregate(d["loss"], d["mask"], mode), {"loss": loss, "mask": mask}, "mask")
+    assert_no_leak(
+        lambda d: aggregate(d["loss"], d["mask"], mode), {"loss": loss, "mask": mask}, "mask"
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -134,7 +143,9 @@ def test_a_normalizer_makes_micro_batches_add_up(mode):
     mask[:2] = False
     count = mask.sum() if mode == "token_mean" else int(mask.any(-1).sum())
     parts = zip(loss.split(2), mask.split(2), strict=True)
-    close(sum(aggregate(*part, mode, normalizer=count) for part in parts), aggregate(loss, mask, mode))
+    close(
+        sum(aggregate(*part, mode, normalizer=count) for part in parts), aggregate(loss, mask, mode)
+    )
     assert aggregate(loss[:2], mask[:2], mode, normalizer=0) == 0
 
 

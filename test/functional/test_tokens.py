@@ -17,7 +17,9 @@ pytestmark = pytest.mark.usefixtures("device")
 def through_identity(logits, tokens, mask=None, **options):
     """The from-hidden form on one row of logits, which it gets as its bias."""
     hidden, weight = logits.new_zeros(*tokens.shape, 1), logits.new_zeros(logits.shape[-1], 1)
-    return token_log_probs_from_hidden(hidden, weight, tokens, mask, bias=logits.flatten(), **options)
+    return token_log_probs_from_hidden(
+        hidden, weight, tokens, mask, bias=logits.flatten(), **options
+    )
 
 
 both_forms = pytest.mark.parametrize("function", [token_log_probs, through_identity])
@@ -46,7 +48,17 @@ temperatures = st.sampled_from([0, 0.5, 1, 2])
 
 
 @given(
-    st.sampled_from([((0, 3), 5), ((), 4), ((2, 3), 1), ((2, 5), 70_000), ((5, 2), 60_000), ((2,), 250_000), ((2, 2, 3), 9)]),
+    st.sampled_from(
+        [
+            ((0, 3), 5),
+            ((), 4),
+            ((2, 3), 1),
+            ((2, 5), 70_000),
+            ((5, 2), 60_000),
+            ((2,), 250_000),
+            ((2, 2, 3), 9),
+        ]
+    ),
     st.sampled_from(FLOATS),
     temperatures,
     st.booleans(),
@@ -71,7 +83,9 @@ def test_from_hidden_against_float64(sizes, dtype, temperature, autocast):
     shape, vocabulary = sizes
     ruled_out = min(1024, vocabulary // 2)  # in the largest vocabulary, a whole tile
     tokens, mask = torch.randint(ruled_out, vocabulary, shape), torch.rand(shape) < 0.7
-    hidden, weight, bias = (torch.randn(s).to(dtype) for s in ((*shape, 4), (vocabulary, 4), vocabulary))
+    hidden, weight, bias = (
+        torch.randn(s).to(dtype) for s in ((*shape, 4), (vocabulary, 4), vocabulary)
+    )
     bias[:ruled_out] = -INF
     leaves = [x.requires_grad_() for x in (hidden, weight, bias)]
     options = {"bias": bias, "temperature": temperature, "with_entropy": True}
@@ -96,7 +110,9 @@ def test_poison_changes_nothing(with_entropy, dtype):
 @pytest.mark.parametrize("with_entropy", [False, True])
 def test_gradcheck(with_entropy):
     tokens, mask = torch.randint(5, (2, 3)), torch.tensor([1, 0, 1])
-    x, weight = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 3, 5), (5, 5)))
+    x, weight = (
+        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 3, 5), (5, 5))
+    )
     options = {"tokens": tokens, "mask": mask, "temperature": 0.7, "with_entropy": with_entropy}
     assert torch.autograd.gradcheck(partial(token_log_probs, **options), x)
     assert torch.autograd.gradcheck(partial(token_log_probs_from_hidden, **options), (x, weight))
@@ -108,7 +124,9 @@ def test_minus_infinity_rules_a_token_out(function, token, expected):
     logits = torch.tensor([0, -INF, 0], requires_grad=True)
     log_prob, entropy = function(logits, torch.tensor(token), with_entropy=True)
     close(torch.stack([log_prob, entropy]), [expected, math.log(2)])
-    close(torch.autograd.grad(log_prob + entropy, logits)[0], [0, 0, 0] if token else [0.5, 0, -0.5])
+    close(
+        torch.autograd.grad(log_prob + entropy, logits)[0], [0, 0, 0] if token else [0.5, 0, -0.5]
+    )
 
 
 @both_forms

@@ -32,7 +32,13 @@ KEEP = [
     [1, 1, 0, 1, 1, 0, 0, 1],
     [0, 0, 0, 0, 0, 0, 0, 0],
 ]
-STRETCHES = [(0, slice(0, 4)), (1, slice(3, 8)), (2, slice(0, 2)), (2, slice(3, 5)), (2, slice(7, 8))]
+STRETCHES = [
+    (0, slice(0, 4)),
+    (1, slice(3, 8)),
+    (2, slice(0, 2)),
+    (2, slice(3, 5)),
+    (2, slice(7, 8)),
+]
 OUTPUTS = ("advantage", "value_target", "state_value", ("next", "state_value"))
 OPTIONS = [
     {},
@@ -229,4 +235,6 @@ def test_bad_data():
 @pytest.mark.parametrize("name", ["MultiAgentGAE", "MAPPOLoss", "IPPOLoss"])
 def test_classes_that_torchrl_lacks_say_so(name):
     with pytest.raises(NotImplementedError, match=r"needs TorchRL 0\.15"):
-        getattr(safe, name)(value_norm=None) if "Loss" in name else getattr(safe, name)(agent_dim=-2)
+        getattr(safe, name)(value_norm=None) if "Loss" in name else getattr(safe, name)(
+            agent_dim=-2
+        )

@@ -32,7 +32,9 @@ pytestmark = pytest.mark.usefixtures("device", "float64")
 
 SHAPE = (2, 5, 3)
 ALIVE = ("agents", "alive")
-NAMES = ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss"] + ([] if IS_OLD else ["MAPPOLoss", "IPPOLoss"])
+NAMES = ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss"] + (
+    [] if IS_OLD else ["MAPPOLoss", "IPPOLoss"]
+)
 PER_COLUMN = ["ESS", "explained_variance", "kl"]
 
 
@@ -43,7 +45,9 @@ def build(library, name, net=None, **options):
         critic = reads(net or mlp(ACTIONS), ("agents", "observation"), ("agents", "action_value"))
         options |= {"action_space": "categorical", "target_entropy": 0.5, "delay_qvalue": False}
         loss = library.DiscreteSACLoss(actor, critic, **options)
-        loss.set_keys(action_value=("agents", "action_value"), priority=("agents", "td_error"), **ends)
+        loss.set_keys(
+            action_value=("agents", "action_value"), priority=("agents", "td_error"), **ends
+        )
     else:
         critic = reads(net or mlp(1), ("agents", "observation"), ("agents", "state_value"))
         loss = getattr(library, name)(actor, critic, **options)
@@ -73,7 +77,11 @@ def test_nothing_masked_and_padded_steps(name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("is_grouped", [True, False])
 def test_dead_agents_equal_stock_on_the_living(name, is_grouped):
-    options = {} if "SAC" in name else {"normalize_advantage": True, "normalize_advantage_exclude_dims": ()}
+    options = (
+        {}
+        if "SAC" in name
+        else {"normalize_advantage": True, "normalize_advantage_exclude_dims": ()}
+    )
     ours, theirs = twins(lambda library: build(library, name, **options))
     ours.loss_mask_key = ALIVE
     data = team_batch()
@@ -120,7 +128,9 @@ def test_a_team_advantage_counts_while_any_agent_lives():
 def test_a_centralised_critic(name):
     def centralised(library):
         outputs = ACTIONS if "SAC" in name else 1
-        net = stock.MultiAgentMLP(FEATURES, outputs, 3, centralized=True, share_params=False, num_cells=[8])
+        net = stock.MultiAgentMLP(
+            FEATURES, outputs, 3, centralized=True, share_params=False, num_cells=[8]
+        )
         return build(library, name, net)
 
     ours, theirs = twins(centralised)
@@ -135,7 +145,9 @@ def test_a_centralised_critic(name):
 @needs_new
 @pytest.mark.parametrize("norm", ["PopArtValueNorm", "RunningValueNorm"])
 def test_value_norm_learns_from_valid_steps_only(norm):
-    ours, theirs = twins(lambda lib: build(lib, "MAPPOLoss", value_norm=getattr(stock, norm)(), clip_value=0.2))
+    ours, theirs = twins(
+        lambda lib: build(lib, "MAPPOLoss", value_norm=getattr(stock, norm)(), clip_value=0.2)
+    )
     data, keep = team_batch(), (torch.arange(5) < 3).expand(2, 5)
     assert_same(results(ours, padded(data, keep)), results(theirs, data[:, :3]), PER_COLUMN, 1e-7)
     theirs.load_state_dict(ours.state_dict(), strict=True)
@@ -149,7 +161,9 @@ def test_value_norm_learns_from_valid_steps_only(norm):
 
 
 @needs_new
-@pytest.mark.parametrize("options", [{}, {"average_gae": True}, {"average_gae": True, "group_key": "task"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"average_gae": True}, {"average_gae": True, "group_key": "task"}], ids=str
+)
 def test_multi_agent_gae(options):
     def make(library):
         critic = reads(mlp(1), ("agents", "observation"), "state_value")

@@ -12,6 +12,7 @@ from tensordict.nn import (
 )
 from torch import nn
 from torchrl.collectors.utils import split_trajectories
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 import torchrl_safe as safe
 from support import (
@@ -27,6 +28,7 @@ from support import (
     estimates,
     masked_actor,
     mlp,
+    needs_new,
     outcome,
     padded,
     reads,
@@ -107,12 +109,35 @@ def test_heads_with_one_joint_log_prob():
         assert_no_leak(loss, padded(data, KEEP), MASK)
 
 
+def test_a_composite_within_a_composite():
+    flat = safe.ClipPPOLoss(two_headed(safe), critic())
+    data = two_headed_batch(flat.actor_network)
+    expected = flat(padded(data, KEEP))["loss_objective"]
+
+    def inner(**params):
+        return CompositeDistribution(
+            TensorDict(params, [8]), dict.fromkeys(params, safe.MaskedCategorical)
+        )
+
+    def outer(params):
+        return CompositeDistribution(TensorDict({"action": params}, [8]), {"action": inner})
+
+    flat.actor_network[-1].distribution_class, flat.actor_network[-1].distribution_kwargs = (
+        outer,
+        {},
+    )
+    close(flat(padded(data, KEEP))["loss_objective"], expected)
+
+
 def test_the_kl_of_several_heads_is_exact():
     loss = safe.KLPENPPOLoss(two_headed(safe), critic())
     data = two_headed_batch(loss.actor_network)
     now, expected = loss.actor_network(data.copy()), 0
     for head in ("move", "shoot"):
-        p, q = (x["params", head, "logits"].masked_fill(~data[f"{head}_mask"], -1e9) for x in (data, now))
+        p, q = (
+            x["params", head, "logits"].masked_fill(~data[f"{head}_mask"], -1e9)
+            for x in (data, now)
+        )
         expected += (p.softmax(-1) * (p.log_softmax(-1) - q.log_softmax(-1))).sum(-1, True)
     close(loss(data)["kl"], expected)
     assert_no_leak(loss, padded(data, KEEP), MASK)
@@ -138,8 +163,12 @@ class Joint(torch.distributions.Independent):
 @every_loss
 def test_independent_over_masked_heads(name):
     def build(library):
-        net = reads(nn.Sequential(mlp(2 * ACTIONS), nn.Unflatten(-1, (2, -1))), "observation", "logits")
-        actor = sampler(net, Joint, ["logits", "mask"], distribution_kwargs={"head": library.MaskedCategorical})
+        net = reads(
+            nn.Sequential(mlp(2 * ACTIONS), nn.Unflatten(-1, (2, -1))), "observation", "logits"
+        )
+        actor = sampler(
+            net, Joint, ["logits", "mask"], distribution_kwargs={"head": library.MaskedCategorical}
+        )
         return getattr(library, name)(actor, critic())
 
     def make_batch(actor):
@@ -166,11 +195,15 @@ class Unmasked(torch.distributions.Categorical):
 
 
 @every_loss
-@pytest.mark.parametrize("kind", [stock.IndependentNormal, stock.TanhNormal, Beta, Dirichlet, Unmasked])
+@pytest.mark.parametrize(
+    "kind", [stock.IndependentNormal, stock.TanhNormal, Beta, Dirichlet, Unmasked]
+)
 def test_policies_without_an_action_mask(name, kind):
     def build(library):
         net = nn.Sequential(mlp(4), NormalParamExtractor())
-        actor = sampler(TensorDictModule(net, ["observation"], ["loc", "scale"]), kind, ["loc", "scale"])
+        actor = sampler(
+            TensorDictModule(net, ["observation"], ["loc", "scale"]), kind, ["loc", "scale"]
+        )
         return getattr(library, name)(actor, critic(), samples_mc_entropy=2)
 
     assert_three_comparisons(build, batch, is_deterministic=kind is not stock.TanhNormal)
@@ -218,12 +251,32 @@ def test_a_recurrent_ppo_on_split_trajectories(side):
 
     ours, theirs = twins(build)
     flat = episodes([4, 2, 3]).exclude("next")
-    data = split_trajectories(flat.copy(), trajectory_key=("collector", "traj_ids"), prefix="collector")
+    data = split_trajectories(
+        flat.copy(), trajectory_key=("collector", "traj_ids"), prefix="collector"
+    )
     if side == "left":
         # A slice from the middle of an episode: only the mask says where it starts.
         order = data[MASK].byte().argsort(dim=1, stable=True)
         data = data.gather(1, order).set("is_init", torch.zeros_like(data["is_init"]))
     assert_same(results(ours, data), results(theirs, flat), skip=["ESS"])
+    assert_no_leak(ours, data, MASK)
+
+
+@needs_new
+def test_a_recurrent_ppo_on_padded_slices():
+    def build(library):
+        actor = masked_actor(library, module=recurrent(ACTIONS, "logits"))
+        return library.ClipPPOLoss(actor, recurrent(1, "state_value"), log_explained_variance=False)
+
+    ours, theirs = twins(build)
+    slices = SliceSampler(
+        slice_len=4, traj_key=("collector", "traj_ids"), strict_length=False, pad_output=True
+    )
+    buffer = ReplayBuffer(storage=LazyTensorStorage(20), sampler=slices, batch_size=24)
+    buffer.extend(episodes([6, 2, 3]).cpu())
+    data = buffer.sample().reshape(6, 4).to(torch.get_default_device())
+    assert not data[MASK].all()
+    assert_same(results(ours, data), results(theirs, data[data[MASK]]), skip=["ESS"])
     assert_no_leak(ours, data, MASK)
 
 
@@ -250,8 +303,15 @@ def test_a_recurrent_sac_and_gae():
 
 def test_nested_keys():
     def build(library):
-        loss = library.ClipPPOLoss(masked_actor(library, group=("a",)), reads(mlp(1), ("a", "observation"), ("a", "v")))
-        loss.set_keys(value=("a", "v"), advantage=("a", "adv"), value_target=("a", "target"), reward=("a", "reward"))
+        loss = library.ClipPPOLoss(
+            masked_actor(library, group=("a",)), reads(mlp(1), ("a", "observation"), ("a", "v"))
+        )
+        loss.set_keys(
+            value=("a", "v"),
+            advantage=("a", "adv"),
+            value_target=("a", "target"),
+            reward=("a", "reward"),
+        )
         return loss
 
     ours, theirs = twins(build)

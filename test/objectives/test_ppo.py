@@ -166,7 +166,9 @@ def test_rows_without_a_legal_action_train_the_critic_only(name):
     assert_same(valid_rows(results(ours, data)), expected)
 
 
-@pytest.mark.parametrize(("advantage", "old"), [(1.0, -300.0), (1.0, -3000.0), (0.0, -3000.0), (-1.0, 3000.0)])
+@pytest.mark.parametrize(
+    ("advantage", "old"), [(1.0, -300.0), (1.0, -3000.0), (0.0, -3000.0), (-1.0, 3000.0)]
+)
 def test_a_clipped_row_has_no_gradient_even_after_overflow(advantage, old):
     loss = build(safe, entropy_bonus=False, critic_coeff=0.0)
     data = batch(loss.actor_network, (1,)).float()
@@ -244,9 +246,12 @@ def test_an_estimator_that_is_not_ours_gets_cleared_data(kind):
         if kind == "VTrace":
             loss.make_value_estimator(ValueEstimators.VTrace)
         else:
-            loss.make_value_estimator(stock.GAE(gamma=0.9, lmbda=0.8, value_network=loss.critic_network))
+            loss.make_value_estimator(
+                stock.GAE(gamma=0.9, lmbda=0.8, value_network=loss.critic_network)
+            )
     data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
-    data["next", "done"][4] = data["next", "terminated"][4] = False
+    # 0.11's V-trace runs on past a truncation, so there the last valid step must terminate.
+    data["next", "done"][4] = data["next", "terminated"][4] = IS_OLD and kind == "VTrace"
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
 
@@ -298,7 +303,9 @@ def test_replaced_parameters_are_the_ones_used():
 
 def test_no_critic_and_the_keyword_names():
     ours, theirs = twins(
-        lambda lib: lib.ClipPPOLoss(actor=masked_actor(lib), critic=None, device=torch.get_default_device())
+        lambda lib: lib.ClipPPOLoss(
+            actor=masked_actor(lib), critic=None, device=torch.get_default_device()
+        )
     )
     data = batch(ours.actor_network)
     assert_same(results(ours, data), results(theirs, data))
@@ -353,6 +360,7 @@ def test_bad_options(options, error, message):
         ("action_log_prob", None, KeyError, "sample_log_prob.*set_keys"),
         ("action", lambda x: torch.eye(ACTIONS)[x], ValueError, "one-hot"),
         ("action", lambda x: x[:, None], ValueError, "as the actor wrote"),
+        ("action_mask", None, KeyError, "`action mask` entry"),
         ("value_target", None, KeyError, "value_target"),
         ("logits", None, KeyError, "at collection"),
         (MASK, lambda x: x.log(), RuntimeError, "additive mask"),

@@ -112,7 +112,9 @@ def test_equals_a_sum_over_the_legal_actions():
     data = batch(loss.actor_network)
     critics = [loss.qvalue_network_params[i]["module"] for i in range(2)]
     hidden = [(data["observation"] @ p["0", "weight"].T + p["0", "bias"]).tanh() for p in critics]
-    q = torch.minimum(*(h @ p["2", "weight"].T + p["2", "bias"] for h, p in zip(hidden, critics, strict=True)))
+    q = torch.minimum(
+        *(h @ p["2", "weight"].T + p["2", "bias"] for h, p in zip(hidden, critics, strict=True))
+    )
     logits = loss.actor_network[0].module(data["observation"])
     rows = []
     for row, legal in enumerate(data["action_mask"]):
@@ -132,7 +134,9 @@ def test_either_half_cures_the_nan(distribution, losses, one_hot):
     space = "one-hot" if one_hot else "categorical"
     _, expected = pair(action_space=space)
     torch.manual_seed(1)
-    mixed = build(losses, masked_actor(distribution, one_hot, neg_inf=-math.inf), action_space=space)
+    mixed = build(
+        losses, masked_actor(distribution, one_hot, neg_inf=-math.inf), action_space=space
+    )
     data = batch(mixed.actor_network)
     assert_same(results(mixed, data), results(expected, data))
     broken = build(stock, masked_actor(stock, one_hot, neg_inf=-math.inf), action_space=space)
@@ -183,7 +187,9 @@ def test_illegal_q_values_are_never_read(space, poison):
     for value in (0.0, poison):
         torch.manual_seed(1)
         keys = (["observation", "action_mask"], ["action_value"])
-        loss = build(safe, critic=TensorDictModule(PoisonedCritic(value), *keys), action_space=space)
+        loss = build(
+            safe, critic=TensorDictModule(PoisonedCritic(value), *keys), action_space=space
+        )
         data = batch(loss.actor_network)
         data["action_mask"][0] = data["next", "action_mask"][1] = False
         data["action"][0] = 3
@@ -235,7 +241,9 @@ def test_value_estimators(estimator):
     ours, theirs = pair()
     for loss in (ours, theirs):
         instance = stock.TDLambdaEstimator(gamma=0.8, lmbda=0.5, value_network=None)
-        loss.make_value_estimator(instance if estimator == "instance" else ValueEstimators[estimator])
+        loss.make_value_estimator(
+            instance if estimator == "instance" else ValueEstimators[estimator]
+        )
     data = batch(ours.actor_network).select(*ours.in_keys)
     data["next", "done"][4] = data["next", "terminated"][4] = False
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]), tol=1e-6)
@@ -309,7 +317,9 @@ def test_state_dicts_load_both_ways():
 def test_one_action_and_a_trailing_dimension():
     actor = masked_actor(safe, module=reads(mlp(1), "observation", "logits"))
     critic = reads(mlp(1), "observation", "action_value")
-    loss = safe.DiscreteSACLoss(actor, critic, action_space="categorical", num_actions=1, delay_qvalue=False)
+    loss = safe.DiscreteSACLoss(
+        actor, critic, action_space="categorical", num_actions=1, delay_qvalue=False
+    )
     data = batch(masked_actor(safe)).set("action", torch.zeros(8, 1, dtype=torch.long))
     data["action_mask"] = data["next", "action_mask"] = torch.ones(8, 1)
     assert loss(data)["loss_alpha"] == 0
@@ -352,3 +362,10 @@ def test_validation_names_a_forbidden_action(one_hot):
     data["action_mask"][0] = torch.arange(ACTIONS) != taken
     with pytest.raises(ValueError, match="forbidden by their own mask"):
         loss(data)
+
+
+@pytest.mark.parametrize("key", ["action_mask", ("next", "action_mask"), "action"])
+def test_a_missing_entry_is_named(key):
+    loss = build(safe)
+    with pytest.raises(KeyError, match=r"`action( mask)?` entry"):
+        loss(batch(loss.actor_network).exclude(key))

@@ -15,7 +15,7 @@ from ._categorical import MaskedCategorical
 @register_kl(MaskedCategorical, Categorical)
 @register_kl(Categorical, MaskedCategorical)
 def masked_kl(left: Categorical, right: Categorical) -> Tensor:
-    """`Σ p·(log p − log q)` over `p`'s legal actions; `q`'s floor stands in where it forbids one."""
+    """`Σ p·(log p − log q)` over `p`'s legal actions; where `q` forbids one, its floor."""
     p, q = as_masked(left), as_masked(right)
     if p.num_samples != q.num_samples:
         raise ValueError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from ._checks import assert_async, check_broadcast, check_tensor
 from ._distributed import Group, max_over_ranks, sum_over_ranks
 
-Dims: TypeAlias = int | Sequence[int] | None
+Dims: TypeAlias = int | list[int] | tuple[int, ...] | None
 
 
 def widen(x: Tensor) -> Tensor:
@@ -39,7 +38,7 @@ def divide_or_zero(total: Tensor, count: Tensor) -> Tensor:
 
 
 def _or_infinite(divisor: Tensor) -> Tensor:
-    """Infinity in place of a divisor that is not positive: it gives 0, and still passes on a NaN."""
+    """Infinity in place of a divisor that is not positive: it gives 0, and passes on a NaN."""
     return torch.threshold(divisor, 0, math.inf)
 
 
@@ -131,7 +130,9 @@ class Mask:
         squares = centered * centered
         if self.weight is not None:
             squares = self.weigh(squares)
-        return self._add_up(squares, dim, keepdim) / self._divisor(centered, dim, keepdim, correction)
+        return self._add_up(squares, dim, keepdim) / self._divisor(
+            centered, dim, keepdim, correction
+        )
 
     def _divisor(self, x: Tensor, dim: Dims, keepdim: bool, correction: float) -> Tensor:
         """The count less `correction`, kept because a loss takes many means under one mask."""
@@ -141,7 +142,8 @@ class Mask:
                 return divisor
         count = self.count(x, dim, keepdim)
         divisor = _or_infinite(count - correction if correction else count)
-        self._counted.append((request, divisor))
+        if self.group is None:  # a hit on one rank only would leave the others waiting
+            self._counted.append((request, divisor))
         return divisor
 
     def _add_up(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:

@@ -73,7 +73,9 @@ class Slope(NamedTuple):
     ) -> Slope:
         tilt = -_LN2 * d_entropy / rows.mass
         base = -(d_log_prob + tilt * rows.moment) / rows.mass
-        return Slope(rows.top, *(torch.where(live, x / divisor, 0) for x in (base, tilt, d_log_prob)))
+        return Slope(
+            rows.top, *(torch.where(live, x / divisor, 0) for x in (base, tilt, d_log_prob))
+        )
 
     def dense(self, logits: Tensor, divisor: float) -> Tensor:
         """The gradient of a tile, without the part at the token."""

@@ -22,13 +22,13 @@ def _or_refusal(module: Any, name: str, base: type) -> Any:
     if hasattr(module, name):
         return getattr(module, name)
 
-    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+    def refuse(cls: type, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
             f"{name} needs TorchRL 0.15, found {torchrl.__version__}. "
             f"Upgrade, or use {base.__name__}."
         )
 
-    return type(name, (base,), {"__init__": refuse})
+    return type(name, (base,), {"__new__": refuse})
 
 
 MAPPOLoss: Any = _or_refusal(multiagent, "MAPPOLoss", objectives.ClipPPOLoss)

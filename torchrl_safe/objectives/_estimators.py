@@ -18,6 +18,8 @@ from . import _compat
 from ._module import MaskedModule
 from ._validity import Validity, leaves, pad_right, path, previous, require
 
+_common_in_keys = stock.ValueEstimatorBase.in_keys.fget
+
 
 class _Steps(NamedTuple):
     """Transitions that are safe to run a recursion over."""
@@ -81,6 +83,9 @@ class MaskedEstimator(MaskedModule):
         value, next_value = valid.clear(value), valid.clear(next_value)
         data.set(key, value).set(next_key, next_value)
         return value, next_value, valid
+
+    def _torchrl_in_keys(self) -> list[Any]:
+        return [*_common_in_keys(self), *_compat.own_mask_keys(self)]
 
     def _validity(self, data: TensorDictBase) -> Validity:
         valid = super()._validity(data)

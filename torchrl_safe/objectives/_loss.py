@@ -1,17 +1,19 @@
-"""What the PPO and SAC losses share: their checks and their value estimator."""
+"""What the PPO and SAC losses share: their checks, actor and value estimator."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ..functional._checks import check_choice
 from . import _compat
 from ._estimators import MaskedEstimator, upgrade
 from ._module import MaskedModule
-from ._validity import Validity, path
+from ._parameters import holding
+from ._validity import Validity, path, require
 
 
 class MaskedLoss(MaskedModule):
@@ -22,6 +24,7 @@ class MaskedLoss(MaskedModule):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         check_choice("reduction", self.reduction, ("mean", "sum", "none"))
+        self._action_mask_keys = _action_mask_keys(self.actor_network)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -35,6 +38,18 @@ class MaskedLoss(MaskedModule):
             upgrade(self._value_estimator)
         self._brief_estimator()
         return result
+
+    def _torchrl_in_keys(self) -> list[Any]:
+        if self._in_keys is None:
+            self._set_in_keys()
+        return self._in_keys
+
+    def _actor_dist(self, data: TensorDictBase, params: TensorDictBase | None) -> Any:
+        for key in self._action_mask_keys:
+            # The actor would pass None, which makes every action legal.
+            require(data, key, "action mask", "The actor reads it; for SAC, in 'next' as well.")
+        with holding(self.actor_network, params):
+            return self.actor_network.get_dist(data)
 
     def _brief_estimator(self) -> None:
         if isinstance(self._value_estimator, MaskedEstimator):
@@ -52,3 +67,14 @@ class MaskedLoss(MaskedModule):
         done = data.get(done_key)
         data.set(terminated_key, data.get(terminated_key, done))
         return data.set(done_key, valid.cut_episodes(done, estimator._get_time_dim(None, data)))
+
+
+def _action_mask_keys(actor: Any) -> list[Any]:
+    inputs = [path(key) for key in actor.in_keys]
+    return [
+        key
+        for module in actor.modules()
+        if isinstance(module, ProbabilisticTensorDictModule)
+        for argument, key in zip(module.dist_keys, module.in_keys, strict=True)
+        if path(argument)[-1] in ("mask", "indices") and path(key) in inputs
+    ]

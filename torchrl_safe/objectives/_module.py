@@ -51,7 +51,7 @@ class MaskedModule(TensorDictModuleBase):
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        keys, mask_key = list(super().in_keys), self._loss_mask_key
+        keys, mask_key = list(self._torchrl_in_keys()), self._loss_mask_key
         if mask_key in (None, "auto") or path(mask_key) in [path(key) for key in keys]:
             return keys
         return [*keys, mask_key]
@@ -59,6 +59,10 @@ class MaskedModule(TensorDictModuleBase):
     @in_keys.setter
     def in_keys(self, keys: list[NestedKey]) -> None:
         self._in_keys = keys
+
+    def _torchrl_in_keys(self) -> list[NestedKey]:
+        """The keys besides the mask's. torch.compile cannot follow `super().in_keys`."""
+        raise NotImplementedError
 
     def _validity(self, data: TensorDictBase) -> Validity:
         valid, key = Validity(None, self.group), self._loss_mask_key

@@ -62,11 +62,10 @@ class Head:
         """An action of finite log-prob. Zero is not one under a Beta or a Gamma."""
         typical = getattr(self.dist, "deterministic_sample", None)
         if typical is None:
-            is_discrete = self.dist.support.is_discrete
-            zeros = torch.zeros_like(action)
-            typical = self.dist.mode if is_discrete else transform_to(self.dist.support)(zeros)
-            if typical.shape[-1:] != action.shape[-1:]:  # a simplex has one entry more
-                typical = self.dist.mean
+            try:
+                typical = transform_to(self.dist.support)(torch.zeros_like(action))
+            except NotImplementedError:  # the support is discrete, or not declared
+                typical = self.dist.sample()
         return typical.detach().to(action.dtype)
 
 
@@ -78,8 +77,8 @@ class Policy:
 
     def __init__(self, dist: Any, action_key: NestedKey, valid: Validity, ndim: int) -> None:
         self.is_composite = isinstance(dist, CompositeDistribution)
-        parts = dist.dists if self.is_composite else {action_key: dist}
-        self.heads = {path(key): Head(part, valid) for key, part in parts.items()}
+        parts = _parts(dist, () if self.is_composite else path(action_key))
+        self.heads = {key: Head(part, valid) for key, part in parts}
         self.ndim = ndim
         self.acting = self._any_acting(valid)
 
@@ -138,6 +137,12 @@ class Policy:
         # The totals of booleans are counts.
         count = self._total([head.acting.keep.long() for head in heads])  # type: ignore[union-attr]
         return Validity(count > 0, valid.group)
+
+
+def _parts(dist: Any, key: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
+    if not isinstance(dist, CompositeDistribution):
+        return [(key, dist)]
+    return [part for name, inner in dist.dists.items() for part in _parts(inner, path(key, name))]
 
 
 def _suffixed(key: tuple[str, ...], suffix: str) -> tuple[str, ...]:

@@ -81,7 +81,7 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
         return gain - penalty, {"kl": fixed}
 
     def _stored_policy(self, update: Update) -> Policy:
-        """The collector's distribution. Padding gets today's parameters, as a scale of 0 is none."""
+        """The collector's distribution. Padding gets the new parameters: a scale can't be 0."""
         old = update.stored.copy()
         keys = self.actor_network.dist_params_keys
         for key in keys:

@@ -94,12 +94,18 @@ class PPOCore(MaskedLoss):
         if old is not None:
             limit = torch.where(self.clip_value > 0, self.clip_value, math.inf)  # 0 means off
             moved = value - old
-            cautious = distance_loss(target, old + moved.clamp(-limit, limit), self.loss_critic_type)
+            cautious = distance_loss(
+                target, old + moved.clamp(-limit, limit), self.loss_critic_type
+            )
             loss = torch.maximum(loss, cautious)
             clip_fraction = mask.mean((moved.abs() > limit).to(loss.dtype))
         if self.log_explained_variance:
             explained = _explained_variance(target.detach(), value.detach(), mask)
-        return mask.clear(self.critic_coeff * loss if self._has_critic else loss), clip_fraction, explained
+        return (
+            mask.clear(self.critic_coeff * loss if self._has_critic else loss),
+            clip_fraction,
+            explained,
+        )
 
     def _surrogate(self, update: Update) -> tuple[Tensor, dict[str, Any]]:
         """The gain at each position, and the metrics that go with it."""
@@ -148,8 +154,7 @@ class PPOCore(MaskedLoss):
         return data
 
     def _policy(self, data: TensorDictBase, params: Any, valid: Validity) -> Policy:
-        with holding(self.actor_network, params):
-            return self._as_policy(self.actor_network.get_dist(data), data, valid)
+        return self._as_policy(self._actor_dist(data, params), data, valid)
 
     def _as_policy(self, dist: Any, data: TensorDictBase, valid: Validity) -> Policy:
         stored = [require(data, key, "sample_log_prob") for key in self._log_prob_keys()]
@@ -157,7 +162,9 @@ class PPOCore(MaskedLoss):
         # Heads are summed down to the advantage's shape, as in TorchRL.
         ndim = stored[0].ndim if is_joint else data.get(self.tensor_keys.advantage).ndim - 1
         action_key = self.tensor_keys.action
-        return Policy(dist, action_key[0] if isinstance(action_key, list) else action_key, valid, ndim)
+        return Policy(
+            dist, action_key[0] if isinstance(action_key, list) else action_key, valid, ndim
+        )
 
     def _log_prob_keys(self) -> list[Any]:
         keys = self.tensor_keys.sample_log_prob
@@ -177,7 +184,9 @@ class PPOCore(MaskedLoss):
             )
         dims = [dim for dim in range(ndim) if dim not in excluded and dim - ndim not in excluded]
         if not dims:
-            warnings.warn("`normalize_advantage_exclude_dims` leaves nothing to normalise over.", stacklevel=2)
+            warnings.warn(
+                "`normalize_advantage_exclude_dims` leaves nothing to normalise over.", stacklevel=2
+            )
             return mask.clear(advantage)
         return mask.normalize(advantage, dims if excluded else None, eps=1e-6)
 

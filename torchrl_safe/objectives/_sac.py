@@ -18,7 +18,7 @@ from ..functional._checks import assert_async, check_choice
 from ..functional._mask import Mask, widen
 from ._estimators import MaskedEstimator
 from ._loss import MaskedLoss
-from ._parameters import find_slots, for_each_member, holding
+from ._parameters import find_slots, for_each_member
 from ._validity import Validity, leaves, path, require
 
 
@@ -88,6 +88,14 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         loss, td_error = self._critic_terms(tensordict, valid, acting, dist, q, self._alpha)
         return valid.reduce(loss, self.reduction, weight), {"td_error": td_error}
 
+    @property
+    def _alpha(self) -> Tensor:
+        # TorchRL rebinds `.data` here, which under torch.compile cuts off log_alpha's gradient.
+        with torch.no_grad():
+            if self.min_log_alpha is not None or self.max_log_alpha is not None:
+                self.log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
+            return self.log_alpha.exp()
+
     def _evaluate(
         self, data: TensorDictBase, valid: Validity, q_params: Any
     ) -> tuple[TensorDictBase, MaskedCategorical, Tensor]:
@@ -98,8 +106,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         # Selected first, since the actor may overwrite what the critics read.
         inputs = data.select(*critic_keys, strict=False)
         q = self._q_values(inputs, q_params)
-        with holding(self.actor_network, self.actor_network_params):
-            dist = as_masked(self.actor_network.get_dist(data))
+        dist = as_masked(self._actor_dist(data, self.actor_network_params))
         if q.shape[1:] != (*dist.batch_shape, dist.num_samples):
             raise ValueError(
                 f"`action_value` has shape {tuple(q.shape[1:])}, but must have that of the "

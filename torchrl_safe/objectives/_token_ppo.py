@@ -21,10 +21,11 @@ from ..functional._distributed import Group
 from ..functional._kl import ESTIMATORS
 from ..functional._mask import Mask, widen
 from ..functional._tokens import check_token_mask
+from ._module import MaskedModule
 from ._validity import Validity, require
 
 
-class TokenPPOLoss(LossModule):
+class TokenPPOLoss(MaskedModule, LossModule):
     """PPO, GSPO or CISPO over the tokens that count.
 
     It reads these entries, which `set_keys` renames. All are `[batch, T]` unless noted.
@@ -61,6 +62,7 @@ class TokenPPOLoss(LossModule):
         normalize_advantage: Normalise over the tokens that count, or over the sequences that have
             one if there is an advantage for each sequence.
         temperature: The one that the tokens were sampled at. It applies to `logits`.
+        loss_mask_key: A further mask, for padded sequences; as in `PPOLoss`.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
@@ -91,6 +93,7 @@ class TokenPPOLoss(LossModule):
         aggregation: str = "token_mean",
         normalize_advantage: bool = False,
         temperature: float = 1.0,
+        loss_mask_key: NestedKey | None = "auto",
         group: Group = None,
     ) -> None:
         check_choice("objective", objective, ("ppo", "gspo", "cispo"))
@@ -105,7 +108,7 @@ class TokenPPOLoss(LossModule):
                 f"`dual_clip` must be above 1, and is for 'ppo' and 'gspo' only; "
                 f"found {dual_clip} with {objective!r}."
             )
-        super().__init__()
+        super().__init__(loss_mask_key=loss_mask_key, group=group)
         self.actor_network = actor_network
         self.objective = objective
         self.clip_epsilon = clip_epsilon
@@ -116,14 +119,12 @@ class TokenPPOLoss(LossModule):
         self.aggregation = aggregation
         self.normalize_advantage = normalize_advantage
         self.temperature = temperature
-        self.group = group
 
     @property
     def functional(self) -> bool:
         return False
 
-    @property
-    def in_keys(self) -> list[NestedKey]:
+    def _torchrl_in_keys(self) -> list[NestedKey]:
         """Every entry that may be read."""
         keys = list(vars(self.tensor_keys).values())
         return keys + [key for key in getattr(self.actor_network, "in_keys", ()) if key not in keys]
@@ -191,7 +192,7 @@ class TokenPPOLoss(LossModule):
         keys = self.tensor_keys
         if self.actor_network is not None:
             data = self.actor_network(data.exclude(keys.logits, keys.log_prob).copy())
-        given, entropy = require(data, keys.mask, "mask"), None
+        given, entropy = self._validity(data).clear(require(data, keys.mask, "mask")), None
         if self._has(data, "logits"):
             scores = token_log_probs(
                 data.get(keys.logits),
@@ -219,7 +220,11 @@ class TokenPPOLoss(LossModule):
             mask = Validity(mask.keep.expand_as(like), self.group).over(advantage)
         else:
             advantage = self._per_token(data, "advantage", like).detach()
-        return mask.normalize(advantage, None, 1e-8) if self.normalize_advantage else mask.clear(advantage)
+        return (
+            mask.normalize(advantage, None, 1e-8)
+            if self.normalize_advantage
+            else mask.clear(advantage)
+        )
 
     def _fixed(self, data: TensorDictBase, name: str, like: Tensor, mask: Mask) -> Tensor:
         return mask.clear(widen(self._per_token(data, name, like).detach()))

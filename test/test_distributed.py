@@ -1,0 +1,129 @@
+"""Two real processes under DistributedDataParallel give what one gives on the whole batch."""
+
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch.nn.parallel import DistributedDataParallel
+
+import torchrl_safe as safe
+from support import ACTIONS, IS_OLD, MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
+
+ROWS, STEPS = 5, 4
+SHARES = {"90-10": (18, 2), "100-0": (13, 0), "0-0": (0, 0)}
+
+
+class Step(torch.nn.Module):
+    """One case's parameters, with a forward pass that returns its loss and its metrics."""
+
+    def __init__(self, case, group):
+        super().__init__()
+        torch.manual_seed(0)
+        self.case, self.group = case, group
+        self.kind, _, self.option = case.partition(" ")
+        if self.kind in ("ClipPPOLoss", "KLPENPPOLoss", "MAPPOLoss"):
+            critic = reads(mlp(1), "observation", "state_value")
+            extra = {"value_norm": stock.RunningValueNorm()} if self.kind == "MAPPOLoss" else {}
+            options = {
+                "normalize_advantage": True,
+                "normalize_advantage_exclude_dims": (),
+                "group": group,
+            }
+            self.loss = getattr(safe, self.kind)(masked_actor(safe), critic, **options, **extra)
+            self.loss.make_value_estimator(average_gae=self.kind == "ClipPPOLoss")
+        elif self.kind == "DiscreteSACLoss":
+            critic = reads(mlp(ACTIONS), "observation", "action_value")
+            options = {"action_space": "categorical", "num_actions": ACTIONS, "delay_qvalue": False}
+            self.loss = safe.DiscreteSACLoss(masked_actor(safe), critic, group=group, **options)
+        else:
+            self.net = mlp(ACTIONS)
+
+    def forward(self, data, normalizer=None):
+        if hasattr(self, "loss"):
+            return self.loss(data.exclude("advantage")).exclude("kl").to_dict()
+        mask, logits = data[MASK], self.net(data["observation"].nan_to_num())
+        x = logits[..., 0].masked_fill(~mask, NAN)
+        if self.kind == "TokenPPOLoss":
+            objective, mode = self.option.split()
+            options = {"aggregation": mode, "entropy_coeff": 0.1, "group": self.group}
+            loss = safe.TokenPPOLoss(
+                objective=objective, normalize_advantage=normalizer is None, **options
+            )
+            loss.set_keys(mask=MASK, tokens="action", old_log_prob="action_log_prob")
+            return loss(data.copy().set("logits", logits), normalizer=normalizer).to_dict()
+        if self.kind == "aggregate":
+            return {"loss_": safe.aggregate(x, mask, self.option, group=self.group)}
+        result = getattr(safe, self.kind)(x, mask, group=self.group)
+        if self.kind == "masked_normalize":
+            result = safe.masked_mean(result * data["advantage"][..., 0], mask, group=self.group)
+        return {"loss_": result}
+
+
+MODES = ("token_mean", "sequence_mean", "sequence_sum")
+CASES = ["masked_sum", "masked_mean", "masked_var", "masked_normalize"]
+CASES += [f"aggregate {mode}" for mode in MODES]
+CASES += [
+    f"TokenPPOLoss {objective} {mode}" for objective in ("ppo", "gspo", "cispo") for mode in MODES
+]
+CASES += ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss", "accumulation"] + (
+    [] if IS_OLD else ["MAPPOLoss"]
+)
+
+
+def run(case, share, rank=None):
+    """Outputs and gradients: of one rank, or without `rank` of the whole batch in one process."""
+    torch.manual_seed(1)
+    keep = torch.cat([torch.randperm(ROWS * STEPS) < count for count in SHARES[share]])
+    data = padded(batch(masked_actor(safe), (2 * ROWS, STEPS)), keep.view(-1, STEPS))
+    data["observation"][~data[MASK]] = NAN
+    accumulates = case == "accumulation"
+    step = Step(
+        "TokenPPOLoss ppo token_mean" if accumulates else case,
+        None if rank is None else dist.group.WORLD,
+    )
+    model, parts = step, [data]
+    if rank is not None:
+        model, data = DistributedDataParallel(step), data[rank * ROWS : (rank + 1) * ROWS]
+        parts = data.split(2) if accumulates else [data]
+    for part in parts:
+        out = model(part, keep.sum() if accumulates else None)
+        sum(x for name, x in out.items() if name.startswith("loss_")).backward()
+    grads = {f"grad {name}": p.grad for name, p in step.named_parameters() if p.grad is not None}
+    buffers = dict(step.named_buffers())
+    return TensorDict(grads | buffers | ({} if accumulates else out)).detach().to_dict()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, __file__, str(folder)]
+    workers = [subprocess.Popen([*command, str(rank)]) for rank in (0, 1)]
+    assert [worker.wait() for worker in workers] == [0, 0]
+    return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+
+
+def work(folder, rank):
+    torch.set_num_threads(1)
+    options = {"rank": int(rank), "world_size": 2, "timeout": timedelta(seconds=120)}
+    dist.init_process_group("gloo", f"file://{folder}/store", **options)
+    found = {(case, share): run(case, share, int(rank)) for case in CASES for share in SHARES}
+    torch.save(found, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("share", SHARES)
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_equal_one_process(ranks, case, share):
+    expected = run(case, share)
+    assert share == "0-0" or any(x.any() for name, x in expected.items() if name.startswith("grad"))
+    for found in ranks:
+        torch.testing.assert_close(found[case, share], expected, rtol=1e-6, atol=1e-6)
+
+
+if __name__ == "__main__":
+    work(*sys.argv[1:])
