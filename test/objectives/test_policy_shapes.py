@@ -12,7 +12,7 @@ from tensordict.nn import (
 )
 from torch import nn
 from torchrl.collectors.utils import split_trajectories
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 import torchrl_safe as safe
 from support import (
@@ -272,7 +272,7 @@ def test_a_recurrent_ppo_on_padded_slices():
     slices = SliceSampler(
         slice_len=4, traj_key=("collector", "traj_ids"), strict_length=False, pad_output=True
     )
-    buffer = ReplayBuffer(storage=LazyTensorStorage(20), sampler=slices, batch_size=24)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(20), sampler=slices, batch_size=24)
     buffer.extend(episodes([6, 2, 3]).cpu())
     data = buffer.sample().reshape(6, 4).to(torch.get_default_device())
     assert not data[MASK].all()

@@ -1,0 +1,25 @@
+site_name: torchrl_safe
+nav:
+  - The guarantee: index.md
+  - Moving from TorchRL: from-torchrl.md
+  - Examples: examples.md
+  - Multi-agent: multi-agent.md
+  - Language models: language-models.md
+  - The leak audit: audit.md
+  - Benchmarks: benchmarks.md
+  - Reference: reference.md
+  - The code: code.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            heading_level: 3
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false

@@ -1,0 +1,32 @@
+"""The manual's code runs, and its reference is complete."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import torchrl_safe
+from support import IS_OLD
+from torchrl_safe import testing
+
+ROOT = Path(__file__).parents[1]
+BLOCKS = [
+    pytest.param(code, id=f"{page.stem}-{index}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+]
+
+
+@pytest.mark.parametrize("code", BLOCKS)
+def test_code_runs(code):
+    if "benchmarl" in code:
+        pytest.importorskip("benchmarl")
+    if IS_OLD and "MAPPOLoss" in code:
+        pytest.skip("TorchRL 0.11 lacks this")
+    exec(code, {})
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"::: torchrl_safe\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
+    public = {*torchrl_safe.__all__, *(f"testing.{name}" for name in testing.__all__)}
+    assert {name for name in listed if not name.startswith("benchmarl.")} == public
