@@ -4,6 +4,7 @@ Runs alone, or under `torchrun --nproc-per-node 2`, where the processes share th
 """
 
 import copy
+import inspect
 import os
 import sys
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from torchrl_safe import (
     MaskedCategorical,
@@ -41,7 +42,7 @@ PROMPTS = (
 @dataclass
 class Settings:
     model: str = "distilbert/distilgpt2"
-    steps: int = 15
+    steps: int = 12
     group_size: int = 4
     """Completions for each prompt."""
     max_new_tokens: int = 8
@@ -49,7 +50,7 @@ class Settings:
     """0 decodes greedily."""
     objective: Literal["ppo", "gspo", "cispo"] = "ppo"
     kl_coeff: float = 0.01
-    lr: float = 3e-5
+    lr: float = 1e-4
     seed: int = 0
     device: str = "cpu"
 
@@ -96,19 +97,23 @@ def roll_out(model: Any, tokenizer: Any, prompts: list[str], settings: Settings)
         [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids([".", ","])]
     )
     is_open = torch.ones(len(prompts), dtype=torch.bool, device=settings.device)
-    latest, cache, log_probs = sequence, None, []
+    # Recent versions of transformers have renamed this argument.
+    cache_name = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
+    latest, cache, log_probs = sequence, {cache_name: DynamicCache()}, []
     while is_open.any() and len(log_probs) < settings.max_new_tokens:
         out = model(
             latest,
             attention_mask=attention,
             position_ids=positions(attention)[:, -latest.shape[1] :],
-            past_key_values=cache,
             logits_to_keep=1,
+            **cache,
         )
         policy = MaskedCategorical(out.logits[:, -1], temperature=settings.temperature)
         token = policy.sample()
         log_probs.append(policy.log_prob(token))
-        latest, cache = token.where(is_open, tokenizer.pad_token_id)[:, None], out.past_key_values
+        latest = token.where(is_open, tokenizer.pad_token_id)[:, None]
         sequence = torch.cat([sequence, latest], 1)
         attention = torch.cat([attention, is_open[:, None]], 1)
         is_open &= ~torch.isin(token, stops)

@@ -155,8 +155,9 @@ class MaskedCategorical(modules.MaskedCategorical):
             mode = self.mode
             return mode.expand(shape + mode.shape).clone()
         actions = self._actions_at(draw(self._scores, math.prod(shape)))
-        actions = actions.movedim(-1, 0) if shape else actions
-        return self._encode(actions.contiguous().view(shape + self._batch_shape))
+        if not shape:
+            return self._encode(actions.squeeze(-1))
+        return self._encode(actions.movedim(-1, 0).contiguous().view(shape + self._batch_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Exact for a legal action, even below the floor; the floor for any other index."""

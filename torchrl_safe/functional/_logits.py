@@ -85,9 +85,10 @@ def draw(scores: Tensor, count: int) -> Tensor:
     probs = scores.detach().softmax(-1).double()
     rows = probs if probs.ndim == 2 else probs.reshape(-1, probs.shape[-1])
     try:
-        drawn = torch.multinomial(rows, max(count, 2), True)[:, :count]
+        drawn = torch.multinomial(rows, max(count, 2), True)
     except RuntimeError as error:
         if "invalid multinomial" not in str(error):
             raise
         raise RuntimeError(_UNDRAWABLE) from None
-    return drawn if probs.ndim == 2 else drawn.reshape(*probs.shape[:-1], count)
+    drawn = drawn.narrow_copy(1, 0, count)
+    return drawn if probs.ndim == 2 else drawn.view(*probs.shape[:-1], count)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -15,31 +15,25 @@ from torch import Tensor, nn
 
 from ._compat import swap_in
 
-
-class Slot(NamedTuple):
-    """Where a module keeps a tensor, and the loss's tensor for that place."""
-
-    home: dict[str, Any]
-    name: str
-    value: Tensor
+# The dict in which a module keeps a tensor, its name there, and the loss's tensor for that place.
+Slot = tuple[dict[str, Any], str, Any]
 
 
 def find_slots(module: nn.Module, params: TensorDictBase) -> list[Slot] | None:
     """None under compilation, or if a module has a way of its own to store its tensors."""
-    if torch.compiler.is_compiling() or isinstance(module, TensorDictBase):
+    if torch.compiler.is_compiling() or not isinstance(params, nn.Module):
         return None
     slots = []
-    for name, entry in params.items():
-        if isinstance(entry, Tensor):
-            home: Any = module._parameters if name in module._parameters else module._buffers
-            if name not in home or type(module).__setattr__ is not nn.Module.__setattr__:
+    for dotted, value in (params._parameters | params._buffers).items():
+        *parents, name = dotted.split(".")
+        owner: Any = module
+        for parent in parents:
+            if (owner := owner._modules.get(parent)) is None:
                 return None
-            slots.append(Slot(home, name, entry))
-            continue
-        child = module._modules.get(name)
-        if child is None or (inner := find_slots(child, entry)) is None:
+        home = owner._parameters if name in owner._parameters else owner._buffers
+        if name not in home or type(owner).__setattr__ is not nn.Module.__setattr__:
             return None
-        slots += inner
+        slots.append((home, name, value))
     return slots
 
 
@@ -58,7 +52,7 @@ def for_each_member(slots: list[Slot], run: Callable[[], Tensor]) -> Tensor:
     originals = [home[name] for home, name, _ in slots]
     results = []
     try:
-        for member in zip(*(slot.value.unbind(0) for slot in slots), strict=True):
+        for member in zip(*(value.unbind(0) for _, _, value in slots), strict=True):
             _fill(slots, member)
             results.append(run())
     finally:
