@@ -402,6 +402,14 @@ def test_bad_arguments(options, error, message):
         MaskedCategorical(**{"logits": torch.ones(3, device="cpu")} | options)
 
 
+def test_validation_lets_padding_and_cleared_indices_pass():
+    indices = torch.tensor([[0, 0, 0], [2, -1, -1]])
+    dist = MaskedCategorical(
+        torch.zeros(2, 3), indices=indices, padding_value=-1, validate_args=True
+    )
+    assert dist.mode.tolist() == [0, 2]
+
+
 def test_bad_actions():
     logits, indices = torch.zeros(5, 3), torch.zeros(5).long()
     with pytest.raises(ValueError, match="need MaskedOneHotCategorical"):

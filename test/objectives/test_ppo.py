@@ -370,7 +370,7 @@ def test_bad_options(options, error, message):
 def test_bad_data(key, change, error, message, device):
     if device.type == "cuda" and message == "additive mask":
         pytest.skip("a failed assertion ends the CUDA context")
-    loss = build(safe, "KLPENPPOLoss")
+    loss = build(safe, "KLPENPPOLoss" if key == "logits" else "ClipPPOLoss")
     data = padded(batch(loss.actor_network), KEEP)
     data = data.exclude(key) if change is None else data.set(key, change(data[key]))
     with pytest.raises(error, match=message):

@@ -369,3 +369,16 @@ def test_a_missing_entry_is_named(key):
     loss = build(safe)
     with pytest.raises(KeyError, match=r"`action( mask)?` entry"):
         loss(batch(loss.actor_network).exclude(key))
+
+
+def test_masks_and_weights_with_a_spare_dimension():
+    loss = build(safe)
+    data = batch(loss.actor_network).set("priority_weight", torch.rand(8))
+    expected = results(loss, data)
+    assert_same(
+        results(loss, data.set("priority_weight", data["priority_weight"][:, None])), expected
+    )
+    with pytest.raises(ValueError, match="`priority_weight` has shape"):
+        loss(data.copy().set("priority_weight", torch.ones(8, 2)))
+    with pytest.raises(ValueError, match=r"`loss_mask_key` has shape \(8, 2\)"):
+        loss(padded(data, torch.ones(8, 2)))

@@ -14,11 +14,8 @@ from torch.distributions.utils import lazy_property
 from torchrl import modules
 
 from ..functional._checks import (
-    assert_async,
     check_broadcast,
     check_choice,
-    check_floating,
-    check_integer,
     check_tensor,
 )
 from ..functional._logits import (
@@ -26,13 +23,13 @@ from ..functional._logits import (
     at_least,
     best,
     cool,
-    default_floor,
     draw,
     legal_scores,
     temperature_divisor,
     zero_at_or_below,
 )
-from ..functional._mask import Mask, as_bool, widen
+from ..functional._mask import as_bool, widen
+from ._arguments import choose_floor, logits_or_probs, read_indices
 
 
 class MaskedCategorical(modules.MaskedCategorical):
@@ -80,10 +77,10 @@ class MaskedCategorical(modules.MaskedCategorical):
         temperature: float = 1.0,
         validate_args: bool | None = False,
     ) -> None:
-        name, values = _logits_or_probs(logits, probs)
+        name, values = logits_or_probs(logits, probs)
         check_choice("padding_side", padding_side, ("left", "right"))
         self.num_samples = values.shape[-1]
-        self.floor = _choose_floor(floor, neg_inf, values)
+        self.floor = choose_floor(floor, neg_inf, values)
         self.temperature = temperature
         self.neg_inf = neg_inf
         self.use_cross_entropy = use_cross_entropy
@@ -96,7 +93,7 @@ class MaskedCategorical(modules.MaskedCategorical):
         if indices is not None:
             if mask is not None:
                 raise ValueError("Pass `mask` or `indices`, found both.")
-            actions, legal = _read_indices(indices, padding_value, values.shape)
+            actions, legal = read_indices(indices, padding_value, values.shape)
             values = values.gather(-1, actions)
         elif mask is not None:
             legal = as_bool(mask)
@@ -258,52 +255,6 @@ class MaskedCategorical(modules.MaskedCategorical):
             )
         if self._actions is not None:
             listed = torch.where(self._scores.isneginf(), -1, self._actions).sort(-1).values
-            if ((listed.diff() == 0) & (listed[..., 1:] >= 0)).any():
+            is_blank = ~listed.any(-1, True)  # what a loss leaves of a masked row
+            if ((listed.diff() == 0) & (listed[..., 1:] >= 0) & ~is_blank).any():
                 raise ValueError("`indices` lists an action twice. Pad with `padding_value`.")
-
-
-def _logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor]:
-    name, values = ("logits", logits) if probs is None else ("probs", probs)
-    if values is None or (logits is not None and probs is not None):
-        found = "neither" if values is None else "both"
-        raise ValueError(f"Pass either `logits` or `probs`, found {found}.")
-    check_floating(name, values)
-    if values.ndim == 0 or values.shape[-1] == 0:
-        raise ValueError(
-            f"`{name}` needs a last dimension of one or more actions, "
-            f"found shape {tuple(values.shape)}."
-        )
-    return name, values
-
-
-def _choose_floor(floor: float | None, neg_inf: float, values: Tensor) -> float:
-    if floor is None and neg_inf == -math.inf:
-        return default_floor(values.shape[-1])
-    if floor is not None and neg_inf not in (floor, -math.inf):
-        raise ValueError(f"Pass `floor` or `neg_inf`, found both: {floor} and {neg_inf}.")
-    name, level = ("neg_inf", neg_inf) if floor is None else ("floor", floor)
-    if not -math.inf < level < 0:
-        raise ValueError(f"`{name}` must be a finite negative log-prob, found {level}.")
-    return max(float(level), torch.finfo(torch.promote_types(values.dtype, torch.float32)).min)
-
-
-def _read_indices(
-    indices: Tensor, padding_value: int | None, shape: torch.Size
-) -> tuple[Tensor, Tensor | None]:
-    """The listed actions, with 0 for padding, and which entries are not padding."""
-    check_integer("indices", indices)
-    if indices.ndim == 0 or indices.shape[-1] == 0:
-        raise ValueError(
-            f"`indices` needs a last dimension of one or more entries, found shape "
-            f"{tuple(indices.shape)}. Fill a row that has no legal action with `padding_value`."
-        )
-    check_broadcast("indices", indices, (*shape[:-1], indices.shape[-1]), "the listed actions")
-    actions = indices.long().expand(*shape[:-1], -1)
-    listed = None if padding_value is None else actions != padding_value
-    actions = Mask(listed).clear(actions)
-    assert_async(
-        (actions >= 0) & (actions < shape[-1]),
-        "`indices` holds an entry outside the action space. If it is padding, name it with "
-        "`padding_value`.",
-    )
-    return actions, listed

@@ -10,7 +10,8 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from ..functional._checks import check_choice
 from . import _compat
-from ._estimators import MaskedEstimator, upgrade
+from ._estimator_core import MaskedEstimator
+from ._estimators import upgrade
 from ._module import MaskedModule
 from ._parameters import holding
 from ._validity import Validity, path, require

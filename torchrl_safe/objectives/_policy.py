@@ -79,6 +79,8 @@ class Policy:
         self.is_composite = isinstance(dist, CompositeDistribution)
         parts = _parts(dist, () if self.is_composite else path(action_key))
         self.heads = {key: Head(part, valid) for key, part in parts}
+        if not self.is_composite:
+            valid.check_fits(self.heads[path(action_key)].dist.batch_shape)
         self.ndim = ndim
         self.acting = self._any_acting(valid)
 

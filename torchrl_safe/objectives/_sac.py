@@ -16,7 +16,7 @@ from ..distributions import MaskedCategorical
 from ..distributions._adapt import as_masked
 from ..functional._checks import assert_async, check_choice
 from ..functional._mask import Mask, widen
-from ._estimators import MaskedEstimator
+from ._estimator_core import MaskedEstimator
 from ._loss import MaskedLoss
 from ._parameters import find_slots, for_each_member
 from ._validity import Validity, leaves, path, require
@@ -107,6 +107,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         inputs = data.select(*critic_keys, strict=False)
         q = self._q_values(inputs, q_params)
         dist = as_masked(self._actor_dist(data, self.actor_network_params))
+        valid.check_fits(dist.batch_shape)
         if q.shape[1:] != (*dist.batch_shape, dist.num_samples):
             raise ValueError(
                 f"`action_value` has shape {tuple(q.shape[1:])}, but must have that of the "

@@ -69,6 +69,11 @@ class Validity:
         in_group = keep.ndim > data.batch_dims and _parent(data, key).batch_dims >= keep.ndim
         return self.within(~keep if invert else keep, in_group)
 
+    def check_fits(self, decisions: torch.Size) -> None:
+        """Refuse a mask with more than one entry for each of a policy's decisions."""
+        if self.keep is not None and self.keep.ndim > len(decisions):
+            raise _misfit(self.keep, decisions)
+
     def over(self, x: Tensor) -> Mask:
         """The mask for `x`. What agents share counts as long as one of them does."""
         for shape, mask in self._fitted:
@@ -88,9 +93,13 @@ class Validity:
         """Apply a TorchRL `reduction`, under the weights of prioritised replay if there are any."""
         mask = self.over(loss)
         if weight is not None:
-            while weight.ndim > loss.ndim:
-                weight = weight.squeeze(-1) if weight.shape[-1] == 1 else _too_fine(weight, loss)
-            mask = Mask(mask.keep, mask.clear(pad_right(weight, loss.ndim)), self.group)
+            if weight.shape[loss.ndim :].numel() != 1:
+                raise ValueError(
+                    f"`priority_weight` has shape {tuple(weight.shape)}, but needs at most one "
+                    f"entry for each entry of the loss, {tuple(loss.shape)}."
+                )
+            weight = pad_right(weight.reshape(weight.shape[: loss.ndim]), loss.ndim)
+            mask = Mask(mask.keep, mask.clear(weight), self.group)
         if reduction == "none":
             return mask.weigh(loss)
         return mask.mean(loss) if reduction == "mean" else mask.sum(loss)
@@ -168,15 +177,12 @@ def _parent(data: TensorDictBase, key: NestedKey) -> TensorDictBase:
 
 def _check_lined_up(keep: Tensor, shape: torch.Size) -> None:
     if any(a != b and a != 1 and b != 1 for a, b in zip(keep.shape, shape, strict=False)):
-        raise ValueError(
-            f"The mask of `loss_mask_key` has shape {tuple(keep.shape)}, which does not line up "
-            f"from the left with data of shape {tuple(shape)}. It needs one entry for each step, "
-            "or for each step and agent."
-        )
+        raise _misfit(keep, shape)
 
 
-def _too_fine(weight: Tensor, loss: Tensor) -> Tensor:
-    raise ValueError(
-        f"`priority_weight` has shape {tuple(weight.shape)}, but needs at most one entry for each "
-        f"entry of the loss, {tuple(loss.shape)}."
+def _misfit(keep: Tensor, shape: torch.Size) -> ValueError:
+    return ValueError(
+        f"The mask of `loss_mask_key` has shape {tuple(keep.shape)}, which does not line up from "
+        f"the left with data of shape {tuple(shape)}. It needs one entry for each step, or for "
+        "each step and agent."
     )

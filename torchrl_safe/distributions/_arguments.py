@@ -1,0 +1,59 @@
+"""Reading the arguments of a masked distribution."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..functional._checks import assert_async, check_broadcast, check_floating, check_integer
+from ..functional._logits import default_floor
+from ..functional._mask import Mask
+
+
+def logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor]:
+    name, values = ("logits", logits) if probs is None else ("probs", probs)
+    if values is None or (logits is not None and probs is not None):
+        found = "neither" if values is None else "both"
+        raise ValueError(f"Pass either `logits` or `probs`, found {found}.")
+    check_floating(name, values)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise ValueError(
+            f"`{name}` needs a last dimension of one or more actions, "
+            f"found shape {tuple(values.shape)}."
+        )
+    return name, values
+
+
+def choose_floor(floor: float | None, neg_inf: float, values: Tensor) -> float:
+    if floor is None and neg_inf == -math.inf:
+        return default_floor(values.shape[-1])
+    if floor is not None and neg_inf not in (floor, -math.inf):
+        raise ValueError(f"Pass `floor` or `neg_inf`, found both: {floor} and {neg_inf}.")
+    name, level = ("neg_inf", neg_inf) if floor is None else ("floor", floor)
+    if not -math.inf < level < 0:
+        raise ValueError(f"`{name}` must be a finite negative log-prob, found {level}.")
+    return max(float(level), torch.finfo(torch.promote_types(values.dtype, torch.float32)).min)
+
+
+def read_indices(
+    indices: Tensor, padding_value: int | None, shape: torch.Size
+) -> tuple[Tensor, Tensor | None]:
+    """The listed actions, with 0 for padding, and which entries are not padding."""
+    check_integer("indices", indices)
+    if indices.ndim == 0 or indices.shape[-1] == 0:
+        raise ValueError(
+            f"`indices` needs a last dimension of one or more entries, found shape "
+            f"{tuple(indices.shape)}. Fill a row that has no legal action with `padding_value`."
+        )
+    check_broadcast("indices", indices, (*shape[:-1], indices.shape[-1]), "the listed actions")
+    actions = indices.long().expand(*shape[:-1], -1)
+    listed = None if padding_value is None else actions != padding_value
+    actions = Mask(listed).clear(actions)
+    assert_async(
+        (actions >= 0) & (actions < shape[-1]),
+        "`indices` holds an entry outside the action space. If it is padding, name it with "
+        "`padding_value`.",
+    )
+    return actions, listed
