@@ -121,6 +121,16 @@ def results(loss, data):
     return out | named | {f"buffer {name}": x.clone() for name, x in loss.named_buffers()}
 
 
+def assert_no_nan_in_backward(loss, data, keep):
+    """Even a NaN that is masked further on would stop a user who debugs with anomaly detection."""
+    for key, x in list(data.items(True, True)):
+        if x.is_floating_point():
+            where = ~keep.reshape(keep.shape + (1,) * (x.ndim - keep.ndim))
+            data = data.copy().set(key, x.masked_fill(where, NAN))
+    with torch.autograd.set_detect_anomaly(True):
+        sum(x.sum() for name, x in loss(data).items() if name.startswith("loss_")).backward()
+
+
 def assert_same(ours, theirs, skip=(), tol=1e-9):
     assert ours.keys() == theirs.keys()
     kept = [{k: v.detach() for k, v in side.items() if k not in skip} for side in (ours, theirs)]

@@ -379,6 +379,8 @@ def test_torchrls_attributes():
         ({"logits": None}, ValueError, "found neither"),
         ({"probs": torch.ones(3)}, ValueError, "`probs`, found both"),
         ({"logits": torch.ones(3).long()}, TypeError, "floating-point"),
+        ({"logits": [1.0]}, TypeError, "found list"),
+        ({"indices": [1]}, TypeError, "found list"),
         ({"logits": torch.ones(2, 0)}, ValueError, "one or more actions"),
         ({"mask": torch.ones(4)}, ValueError, r"`mask` has shape \(4,\)"),
         ({"mask": torch.ones(2, 3)}, ValueError, "does not broadcast"),
@@ -422,3 +424,20 @@ def test_bad_actions():
         MaskedOneHotCategorical(logits, grad_method="gumbel")
     with pytest.raises(ValueError, match="not inverted"):
         usual(mask=~usual().mask, validate_args=True).log_prob(usual().sample())
+
+
+def test_padding_is_not_taken_for_action_0():
+    dist = MaskedCategorical(torch.zeros(3), indices=torch.tensor([-1, 0, 2]), padding_value=-1)
+    close(dist.log_prob(torch.tensor(0)), -math.log(2))
+
+
+def test_a_long_tail_of_tiny_probabilities_is_sampled():
+    probs = torch.full((250_001,), 2e-8)
+    probs[0] = 0.995
+    share = (MaskedCategorical(probs=probs).sample((100_000,)) > 0).double().mean()
+    close(share, 0.005, 1e-3)
+
+
+def test_other_sampling_errors_are_not_blamed_on_the_logits():
+    with pytest.raises(RuntimeError, match="randomness"):
+        torch.func.vmap(lambda x: MaskedCategorical(x).sample())(torch.zeros(2, 3))

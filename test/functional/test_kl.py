@@ -49,7 +49,7 @@ def test_k3_is_accurate_at_every_scale(dtype, tol):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_finite_inputs_give_finite_results(estimator, dtype):
     top = torch.finfo(dtype).max
-    values = torch.tensor([-top, -top / 1e3, -400, -100, 0, 100, top], dtype=dtype)
+    values = torch.tensor([-top, -top / 1e3, -min(1e15, top), -400, -100, 0, 100, top], dtype=dtype)
     a, b = (x.clone().requires_grad_() for x in torch.meshgrid(values, values, indexing="ij"))
     result = approx_kl(a, b, estimator=estimator)
     assert result.isfinite().all()
@@ -83,3 +83,8 @@ def test_bad_arguments():
         approx_kl(x.long(), x)
     with pytest.raises(TypeError, match="`ref_log_prob` must have a floating"):
         approx_kl(x, x.long())
+
+
+def test_half_precision_is_computed_in_float32():
+    a, b = torch.tensor([[-0.001], [-20]], dtype=torch.bfloat16)
+    close(approx_kl(a, b, estimator="k1"), a.double() - b.double())

@@ -96,6 +96,9 @@ def test_the_denominator_may_be_below_one():
 def test_half_precision_accumulates_in_float32():
     x = torch.full((5000,), 60000.0, dtype=torch.float16)
     close(masked_mean(x, torch.ones(5000, dtype=torch.float16)), 60000)
+    x[::2] = 1
+    close(masked_mean(x, None), 30000.5)
+    close(masked_var(x, None, correction=0), 29999.5**2)
 
 
 def test_normalize_has_mean_zero_and_std_one():

@@ -145,7 +145,10 @@ def test_given_values_with_a_terminated_nan_and_skipped_steps():
 def test_a_nan_next_observation_that_counts_shows():
     data = rollout()
     data["next", "terminated"][0, 1], data["next", "observation"][0, 1] = False, NAN
-    assert gaes()[0](data)["advantage"][0, 1].isnan()
+    ours, data = gaes()[0], padded(data, torch.arange(8).expand(4, 8) > 0)
+    for found in (ours.value_estimate(data), ours(data)["advantage"], data["value_target"]):
+        assert found[0, 1].isnan()
+        assert found[0, 0] == 0
 
 
 @pytest.mark.parametrize("average_rewards", [False, True])
@@ -214,11 +217,15 @@ def test_steps_that_shifted_has_no_room_for(budget):
 @needs_new
 def test_torchrls_valid_key_and_groups():
     ours, theirs = gaes(average_gae=True, group_key="task")
-    data = rollout().update({"task": torch.randint(3, (4, 8)), "ok": torch.tensor(KEEP).bool()})
+    data = rollout().update(
+        {"task": torch.randint(3, (4, 8)).double(), "ok": torch.tensor(KEEP).bool()}
+    )
     for estimator in (ours, theirs):
         estimator.set_keys(valid="ok")
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
     assert_no_leak(ours, data, "ok")
+    with pytest.raises(KeyError, match="`valid` entry"):
+        ours(data.exclude("ok"))
 
 
 def test_bad_data():
@@ -238,3 +245,17 @@ def test_classes_that_torchrl_lacks_say_so(name):
         getattr(safe, name)(value_norm=None) if "Loss" in name else getattr(safe, name)(
             agent_dim=-2
         )
+
+
+def test_value_estimate_looks_up_no_masked_state():
+    loss = safe.PPOLoss(masked_actor(safe), reads(torch.nn.Embedding(3, 1), "cell", "state_value"))
+    loss.make_value_estimator(ValueEstimators.TD0)
+    data = padded(rollout(), KEEP).set(("next", "cell"), torch.randint(3, (4, 8)))
+    assert_no_leak(loss.value_estimator.value_estimate, data, MASK)
+
+
+@needs_new
+def test_for_recurrent_keeps_its_checks():
+    gru = stock.GRUModule(5, 1, in_key="observation", out_key="state_value")
+    with pytest.raises(KeyError, match="requires root and next"):
+        safe.GAE.for_recurrent(gamma=0.9, lmbda=0.9, value_network=gru)(rollout())

@@ -179,3 +179,17 @@ def test_multi_agent_gae(options):
     theirs.set_keys(valid=ALIVE)
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
     assert_no_leak(ours, data, ALIVE)
+
+
+@pytest.mark.parametrize(
+    ("key", "size", "message"),
+    [
+        (ALIVE, 2, "`loss_mask_key` has shape"),
+        (("agents", "action_log_prob"), 1, "stored `sample_log_prob`"),
+    ],
+)
+def test_an_entry_for_too_few_agents(key, size, message):
+    loss, data = build(safe, "ClipPPOLoss", loss_mask_key=ALIVE), team_batch()
+    data["agents"].batch_size = SHAPE[:2]
+    with pytest.raises(ValueError, match=message):
+        loss(data.set(key, data[key][..., :size]))

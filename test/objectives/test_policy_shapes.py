@@ -150,6 +150,7 @@ def test_a_row_counts_while_any_head_has_a_legal_action():
     data["action", "move"][:2] = data["action", "move_log_prob"][:2] = 0
     expected = results(theirs, data[:5])
     data["move_mask"][:2], data["action", "move_log_prob"][:2] = False, NAN
+    data["action", "move"][:2] = -1
     data["move_mask"][5:] = data["shoot_mask"][5:] = False
     per_row = [key for key in expected if key[0] == "composite_entropy"]
     assert_same(results(ours, data), expected, skip=per_row)
@@ -319,3 +320,13 @@ def test_nested_keys():
     data = act(ours.actor_network, data.rename_key_(("next", "reward"), ("next", "a", "reward")))
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+def test_each_heads_entropy_is_zero_where_masked():
+    actor = two_headed(safe)
+    data = padded(two_headed_batch(actor), KEEP)
+    actor[0][-1].module.register_forward_hook(lambda _, __, mask: torch.ones_like(mask))
+    entropy = safe.ClipPPOLoss(actor, critic())(data)[
+        "composite_entropy", "action", "shoot_entropy"
+    ]
+    assert (entropy[:, 0] != 0).tolist() == KEEP

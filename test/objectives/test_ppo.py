@@ -12,6 +12,7 @@ from support import (
     IS_OLD,
     MASK,
     NAN,
+    assert_no_nan_in_backward,
     assert_same,
     batch,
     close,
@@ -21,6 +22,7 @@ from support import (
     padded,
     reads,
     results,
+    sampler,
     stock,
     twins,
 )
@@ -101,7 +103,9 @@ def test_padded_equals_stock_on_the_valid_rows(name, options):
 @every_case
 def test_poison_changes_nothing(name, options):
     loss = build(safe, name, **options)
-    assert_no_leak(loss, padded(batch(loss.actor_network).exclude("next"), KEEP), MASK)
+    data = padded(batch(loss.actor_network).exclude("next"), KEEP)
+    assert_no_leak(loss, data, MASK)
+    assert_no_nan_in_backward(loss, data, data[MASK])
 
 
 def test_every_constructor_argument_is_covered():
@@ -263,6 +267,8 @@ def test_advantage_norm_learns_from_valid_rows_only():
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     ours(padded(data, [False] * 8))
     assert ours.advantage_norm.count == 5
+    data = padded(batch(ours.actor_network), KEEP)
+    assert_no_nan_in_backward(ours, data, data[MASK])
 
 
 @every_loss
@@ -360,6 +366,7 @@ def test_bad_options(options, error, message):
         ("action_log_prob", None, KeyError, "sample_log_prob.*set_keys"),
         ("action", lambda x: torch.eye(ACTIONS)[x], ValueError, "one-hot"),
         ("action", lambda x: x[:, None], ValueError, "as the actor wrote"),
+        ("action", lambda x: x.double().requires_grad_(), RuntimeError, "requires grad"),
         ("action_mask", None, KeyError, "`action mask` entry"),
         ("value_target", None, KeyError, "value_target"),
         ("logits", None, KeyError, "at collection"),
@@ -391,6 +398,7 @@ def test_exclude_dims_out_of_range_or_complete():
     loss.normalize_advantage_exclude_dims = (0, 1)
     with pytest.warns(UserWarning, match="nothing to normalise"):
         unchanged = loss(data)["loss_objective"]
+        assert_no_nan_in_backward(loss, padded(data, KEEP), torch.tensor(KEEP))
     loss.normalize_advantage = False
     close(unchanged, loss(data)["loss_objective"])
 
@@ -403,3 +411,35 @@ def test_validation_names_a_forbidden_action_but_not_the_padding():
     data["action_mask"][0] = torch.arange(ACTIONS) != data["action"][0]
     with pytest.raises(ValueError, match="forbidden by their own mask"):
         loss(data)
+
+
+def unmasked_actor():
+    return sampler(reads(mlp(ACTIONS), "observation", "logits"), safe.MaskedCategorical, ["logits"])
+
+
+def test_loss_critic_is_zero_where_masked():
+    ours, theirs = pair()
+    data = batch(ours.actor_network)
+    expected = torch.cat([theirs.loss_critic(data[:5])[0], torch.zeros(3, 1)])
+    close(ours.loss_critic(padded(data, KEEP))[0], expected)
+
+
+@needs_new
+def test_the_kl_from_a_delayed_actor_is_zero_where_masked():
+    loss = build(safe, "KLPENPPOLoss", actor=unmasked_actor(), delay_actor=True)
+    kl = loss(padded(batch(loss.actor_network), KEEP))["kl"]
+    assert (kl[:, 0] != 0).tolist() == KEEP
+
+
+def test_half_precision_does_not_overflow():
+    actor = sampler(
+        reads(mlp(ACTIONS), "observation", "logits"), torch.distributions.Categorical, ["logits"]
+    )
+    loss = build(safe, "PPOLoss", actor=actor, loss_critic_type="l2")
+    data = batch(actor).apply(lambda x: x.half() if x.is_floating_point() else x)
+    data["value_target"] *= 1000
+    data["action_log_prob"] -= 15
+    expected = loss(data.apply(lambda x: x.double() if x.is_floating_point() else x))
+    found = results(loss.half(), data)
+    for key in ("loss_objective", "loss_critic", "explained_variance"):
+        close(found[key], expected[key], 2e-2)

@@ -151,6 +151,7 @@ def test_an_unmasked_categorical():
     ours, theirs = twins(lambda library: build(library, actor(), target_entropy="auto"))
     data = batch(ours.actor_network)
     assert_same(results(ours, data), results(theirs, data))
+    assert not ours.actor_loss(padded(data, KEEP))[1]["log_prob"][5:].any()
 
 
 @pytest.mark.parametrize("library", [safe, stock])
@@ -382,3 +383,21 @@ def test_masks_and_weights_with_a_spare_dimension():
         loss(data.copy().set("priority_weight", torch.ones(8, 2)))
     with pytest.raises(ValueError, match=r"`loss_mask_key` has shape \(8, 2\)"):
         loss(padded(data, torch.ones(8, 2)))
+
+
+def test_skip_done_states_drops_a_truncated_steps_bootstrap_as_stock_does():
+    ours, theirs = pair(skip_done_states=True)
+    data = batch(ours.actor_network)
+    data["next", "done"][0], data["next", "terminated"][0] = True, False
+    assert_same(results(ours, data), results(theirs, data))
+    with pytest.raises(KeyError, match="`done` entry"):
+        ours(data.exclude(("next", "done")))
+
+
+def test_half_precision_does_not_overflow():
+    loss = build(safe, loss_function="l2", delay_qvalue=False)
+    data = batch(loss.actor_network)
+    data["next", "reward"] *= 1000
+    expected = loss(data.copy())["loss_qvalue"]
+    data = data.apply(lambda x: x.half() if x.is_floating_point() else x)
+    close(loss.half()(data)["loss_qvalue"], expected, 1e-2)

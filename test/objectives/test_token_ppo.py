@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
-from support import NAN, close
+from support import NAN, assert_no_nan_in_backward, close
 from torchrl_safe import TokenPPOLoss
 from torchrl_safe.testing import assert_no_leak
 
@@ -166,6 +166,9 @@ def test_given_log_probs_are_cleared_and_an_overflowed_ratio_is_clipped(options)
     data = completions().exclude("logits").set("advantage", torch.ones(9))
     data.update({"log_prob": -torch.rand(9, 5), "entropy": torch.rand(9, 5)})
     assert_no_leak(TokenPPOLoss(**options | COMMON), data, "mask")
+    per_token = data.copy().set("advantage", torch.ones(9, 5))
+    per_token["log_prob"] = data["log_prob"].clone().requires_grad_()
+    assert_no_nan_in_backward(TokenPPOLoss(**options | COMMON), per_token, data["mask"])
     data["old_log_prob"] = torch.full((9, 5), -3000.0)
     out = TokenPPOLoss(**options)(data.set("log_prob", data["log_prob"].requires_grad_()))
     assert gradient(out, data["log_prob"]).isfinite().all()
@@ -222,3 +225,11 @@ def test_padded_sequences():
     data["collector", "mask"] = torch.arange(9) < 6
     torch.testing.assert_close(loss(data).to_dict(), expected)
     assert_no_leak(loss, data, ("collector", "mask"))
+
+
+def test_half_precision_log_probs_are_compared_in_float32():
+    data = completions().exclude("logits").set("log_prob", -3 * torch.rand(9, 5)).to(torch.bfloat16)
+    loss = TokenPPOLoss(kl_coeff=0.1)
+    found, expected = loss(data), loss(data.double())
+    for name in loss.out_keys:
+        close(found[name], expected[name], 1e-5)

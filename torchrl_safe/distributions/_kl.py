@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, register_kl
 
-from ..functional._logits import VANISHING, at_least, zero_at_or_below
+from ..functional._logits import zero_at_or_below
 from ._adapt import as_masked
 from ._categorical import MaskedCategorical
 
@@ -27,6 +27,6 @@ def masked_kl(left: Categorical, right: Categorical) -> Tensor:
     if actions is None:
         actions = torch.arange(p.num_samples, device=p.probs.device)
     log_q, _ = q._look_up(actions.expand(*batch, -1))
-    # Without mass, a huge gap would overflow in the backward pass and be multiplied by 0.
-    gap = zero_at_or_below(at_least(p._log_probs, VANISHING) - log_q, p.probs.detach(), 0)
+    # Where p has no mass the gap is -inf, or large enough to overflow in the backward pass.
+    gap = zero_at_or_below(p._log_probs - log_q, p.probs.detach(), 0)
     return (p.probs * gap).sum(-1)

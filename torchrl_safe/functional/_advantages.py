@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ._checks import check_broadcast, check_choice, check_integer
-from ._mask import GroupedMask, Mask, divide_or_zero, widen
+from ._mask import GroupedMask, Mask, divide_or_zero
 
 
 def group_advantages(
@@ -27,7 +27,6 @@ def group_advantages(
     counted = Mask.parse(mask, rewards, "rewards")
     check_integer("groups", groups)
     check_broadcast("groups", groups, rewards.shape, "`rewards`")
-    rewards = widen(rewards)
     peers = GroupedMask(counted, groups.expand_as(rewards))
 
     if method == "grpo":

@@ -39,7 +39,7 @@ def approx_kl(
             f"found {tuple(ref_log_prob.shape)}."
         )
     counted = Mask.parse(mask, log_prob, "log_prob")
-    d = counted.clear(_bounded_difference(widen(log_prob), widen(ref_log_prob)))
+    d = counted.clear(_bounded_difference(widen(log_prob), ref_log_prob))
     return counted.weigh(ESTIMATORS[estimator](d))
 
 

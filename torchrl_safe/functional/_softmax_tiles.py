@@ -80,6 +80,6 @@ class Slope(NamedTuple):
     def dense(self, logits: Tensor, divisor: float) -> Tensor:
         """The gradient of a tile, without the part at the token."""
         # This clears a masked row. A NaN in a row that counts lives on in `base`.
-        exponents = _exponents(widen(logits), self.top, divisor).nan_to_num_(nan=0.0)
+        exponents = _exponents(logits, self.top, divisor).nan_to_num_(nan=0.0)
         terms = exponents.exp2()
         return terms.mul_(exponents.mul_(self.tilt).add_(self.base))

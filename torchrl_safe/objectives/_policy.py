@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.distributions import Independent, kl_divergence, transform_to
 from torchrl import modules
 
-from ..distributions import MaskedCategorical
 from ..distributions._adapt import as_masked
 from ..distributions._kl import masked_kl
 from ._compat import sample_with_log_prob
@@ -49,10 +48,10 @@ class Head:
         return entropy
 
     def kl_from(self, old: Head, samples: int) -> Tensor:
-        if isinstance(self.dist, MaskedCategorical):
-            return self.acting.clear(masked_kl(old.dist, self.dist))
+        # Calling ours directly spares torch.compile the registry's dispatch.
+        divergence = masked_kl if self.is_masked else kl_divergence
         try:
-            kl = kl_divergence(old.dist, self.dist)
+            kl = divergence(old.dist, self.dist)
         except NotImplementedError:
             sample, log_prob = sample_with_log_prob(old.dist, samples, False)
             kl = (log_prob - self.dist.log_prob(sample)).mean(0)

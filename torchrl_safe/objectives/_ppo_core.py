@@ -23,7 +23,7 @@ from ._validity import Validity, require
 
 
 class Update(NamedTuple):
-    """What a surrogate objective is made of. The tensors are `[..., 1]`, and 0 where masked."""
+    """What a surrogate objective is made of. The tensors are `[..., 1]`, and hold no poison."""
 
     policy: Policy
     proximal: Policy | None  # the delayed actor's, if there is one
@@ -133,8 +133,7 @@ class PPOCore(MaskedLoss):
         log_correction = None if proximal is None else (anchor - behaviour).unsqueeze(-1)
         if self.max_importance_ratio is not None:
             room = self.max_importance_ratio.log() - log_ratio.detach()
-            room = room.clamp_max(0 if log_correction is None else log_correction)
-            log_correction = policy.acting.clear(room)
+            log_correction = room.clamp_max(0 if log_correction is None else log_correction)
 
         if self.advantage_norm is not None and is_fresh and self.training:
             _update_with_valid(self.advantage_norm, data.get(keys.value_target), valid)

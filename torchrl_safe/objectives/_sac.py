@@ -124,8 +124,10 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         # On a CPU a loop beats vmap, which splits each linear layer into two slower kernels.
         can_loop = self.log_alpha.is_cpu and self._vmap_randomness != "same"
         if can_loop and (slots := find_slots(self.qvalue_network, params)):
-            return widen(for_each_member(slots, run))
-        return widen(require(self._vmap_qnetworkN0(inputs, params), key, "action_value"))
+            q = for_each_member(slots, run)
+        else:
+            q = require(self._vmap_qnetworkN0(inputs, params), key, "action_value")
+        return widen(q)
 
     def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
         """Q-values for the actor's loss, which trains an upstream encoder but not the critics."""

@@ -209,7 +209,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
             if self.entropy_coeff:
                 entropy = self._per_token(data, "entropy", log_prob)
         mask = Mask.parse(given, log_prob, "log_prob", self.group)
-        return mask.clear(widen(log_prob)), entropy, mask
+        return mask.clear(log_prob), entropy, mask
 
     def _advantage(self, data: TensorDictBase, like: Tensor, mask: Mask) -> Tensor:
         advantage = require(data, self.tensor_keys.advantage, "advantage").detach()
