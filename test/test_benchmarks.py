@@ -62,7 +62,8 @@ def test_a_result_survives_its_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"format": 2}, {"returns": []}, {"returns": ["1"] * 20}, {"extra": 1}]
+    "change",
+    [{"format": 2}, {"returns": []}, {"returns": ["1"] * 20}, {"extra": 1}, {"arm": "Ours"}],
 )
 def test_a_file_that_is_no_result_is_named(change, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"format": 1} | vars(result()) | change))

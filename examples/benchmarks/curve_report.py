@@ -3,14 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
 
 from comparisons import Comparison
 from equivalence import Verdict, area, interquartile_mean, judge
-from results import Result
-
-ARMS = ("ours", "theirs")
+from results import ARMS, Result
 
 
 def paired_runs(folder: Path, comparison: Comparison) -> tuple[list[Result], list[Result]]:
@@ -32,7 +31,7 @@ def verdict_on(comparison: Comparison, ours: list[Result], theirs: list[Result])
     return judge(areas(ours), areas(theirs), comparison.margin)
 
 
-def draw(axes: object, runs: list[Result], label: str) -> None:
+def draw(axes: Axes, runs: list[Result], label: str) -> None:
     """The interquartile mean over the seeds, in its 95% bootstrap band."""
     frames = np.linspace(max(run.frames[0] for run in runs), runs[0].frames[-1], 60)
     curves = np.array([np.interp(frames, run.frames, run.returns) for run in runs]).T
@@ -52,7 +51,7 @@ def report(folder: Path, comparisons: list[Comparison], plot: Path) -> bool:
         arms = paired_runs(folder, comparison)
         verdict = verdict_on(comparison, *arms)
         is_as_expected &= verdict.outcome == comparison.expected
-        figures = " | | "
+        figures = "- | - | -"
         if not np.isnan(verdict.gap):
             ours, theirs = (interquartile_mean(np.array(areas(runs))) for runs in arms)
             interval = f"{verdict.gap:+.3g} ({verdict.low:+.3g} to {verdict.high:+.3g})"

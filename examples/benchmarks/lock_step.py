@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 import tyro
+from tensordict import TensorDict
 from torchrl.objectives import multiagent
 
 import torchrl_safe
@@ -24,7 +25,7 @@ class Settings:
     device: str = default_device()
 
 
-def with_poisoned_padding(batch: torch.Tensor) -> torch.Tensor:
+def with_poisoned_padding(batch: TensorDict) -> TensorDict:
     padding = batch[:PADDING].apply(lambda x: x * torch.nan if x.is_floating_point() else x * False)
     keep = torch.arange(ROWS + PADDING, device=batch["action"].device) < ROWS
     return torch.cat([batch, padding]).set(("collector", "mask"), keep)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 FORMAT = 1
+ARMS = ("ours", "theirs")
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Result:
             result = Result(**fields)
             if len(result.frames) != len(result.returns) or not (result.returns or result.stopped):
                 raise ValueError("it needs as many returns as frames, and at least one")
+            if result.arm not in ARMS:
+                raise ValueError(f"its arm is {result.arm!r}, and must be one of {ARMS}")
             if not all(type(x) in (int, float) for x in result.frames + result.returns):
                 raise ValueError("its frames and returns must be numbers")
         except (ValueError, TypeError) as error:

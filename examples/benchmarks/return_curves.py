@@ -17,9 +17,9 @@ from pathlib import Path
 import tyro
 
 from comparisons import COMPARISONS, Comparison
-from curve_report import ARMS, report
+from curve_report import report
 from machine import default_device, hardware
-from results import Result
+from results import ARMS, Result
 
 HERE = Path(__file__).resolve().parent
 

@@ -42,6 +42,9 @@ class Race:
     entries: dict[str, Work]
     targets: dict[str, float]
     limit: Work | None = None
+    is_random: bool = False
+    """Then the entries cannot be compared, and the caller has checked them another way."""
+    max_rounds: int = 1000
 
 
 def maybe_compile(function: Any, settings: Settings, name: str) -> Any:
@@ -81,7 +84,7 @@ def distribution_races(settings: Settings) -> Iterator[Race]:
             acting[name] = partial(maybe_compile(act, settings, name), cls, logits, mask)
             forward = partial(maybe_compile(learn, settings, name), cls, leaf, mask, action)
             learning[name] = partial(with_gradients, forward, leaf)
-        yield Race(f"build, sample, log-prob, {size}", acting, {"TorchRL": target})
+        yield Race(f"build, sample, log-prob, {size}", acting, {"TorchRL": target}, is_random=True)
         yield Race(f"build, log-prob, entropy, backward, {size}", learning, {"TorchRL": target})
 
 
@@ -175,17 +178,17 @@ def token_races(settings: Settings) -> Iterator[Race]:
         for name, scores in scorers.items()
     }
     title = f"token log-probs and entropy, forward and backward, {TOKENS}×{VOCABULARY}"
-    yield Race(title, entries, dict.fromkeys(peers, 1.0) | {"log_softmax": 3.0})
+    yield Race(title, entries, dict.fromkeys(peers, 1.0) | {"log_softmax": 3.0}, max_rounds=5)
 
 
 def run_race(race: Race, settings: Settings) -> bool:
-    if "sample" not in race.title:
+    if not race.is_random:
         ours = race.entries["ours"]()
         for name in race.targets:
             torch.testing.assert_close(race.entries[name](), ours, rtol=1e-3, atol=1e-5)
         del ours
     limit = {"limit": race.limit} if race.limit and not settings.compile else {}
-    rounds = min(settings.rounds, 5) if "token" in race.title else settings.rounds
+    rounds = min(settings.rounds, race.max_rounds)
     times = interleave(race.entries | limit, rounds, settings.device)
     note = f"{ratio(times['ours'], times['limit'])[1]} the networks alone" if limit else ""
     milliseconds, is_met = 1e3 * statistics.median(times["ours"]), True
