@@ -106,7 +106,7 @@ def test_the_lock_step_holds_and_can_fail(monkeypatch):
 
 
 def test_the_sampling_check_holds_and_can_fail():
-    assert sampling.main(sampling.Settings(samples=160_000, device="cpu")) == 0
+    assert sampling.main(sampling.Settings(device="cpu")) == 0
     expected = torch.full((1000,), 10.0, dtype=torch.float64)
     assert (
         sampling.p_value(expected * torch.linspace(0, 2, 1000, dtype=torch.float64), expected)
