@@ -22,6 +22,7 @@ ROWS, PADDING, AGENTS = 48, 16, 2
 @dataclass
 class Settings:
     steps: int = 1000
+    losses: tuple[str, ...] = LOSSES
     device: str = default_device()
 
 
@@ -69,13 +70,15 @@ def largest_gaps(name: str, is_masked: bool, settings: Settings) -> tuple[float,
 def main(settings: Settings) -> int:
     if settings.steps < 1:
         sys.exit(f"--steps must be 1 or more, found {settings.steps}.")
+    if not settings.losses or set(settings.losses) - set(LOSSES):
+        sys.exit(f"--losses accepts {list(LOSSES)}, found {list(settings.losses)}.")
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     print(f"{hardware(settings.device)}, {settings.steps} steps\n")
     print("| Loss | Batches | Largest gap in a loss | Largest gap in a weight |")
     print("|---|---|---|---|")
     holds = True
-    for name in LOSSES:
+    for name in settings.losses:
         if name in ("MAPPOLoss", "IPPOLoss") and not hasattr(multiagent, name):
             continue
         for is_masked in (False, True):

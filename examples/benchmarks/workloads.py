@@ -37,7 +37,10 @@ def build_loss(name: str, library: Any, width: int, **distribution_options: Any)
     home = library or (objectives if hasattr(objectives, name) else objectives.multiagent)
     if name != "DiscreteSACLoss":
         critic = TensorDictModule(mlp(1, width), ["observation"], ["state_value"])
-        return getattr(home, name)(actor, critic, normalize_advantage=True)
+        # Doubling at every step on fixed batches takes beta to 2^52, and the loss to where
+        # neighbouring float64 numbers are 0.01 apart.
+        options = {"increment": 1.02, "decrement": 0.98} if name == "KLPENPPOLoss" else {}
+        return getattr(home, name)(actor, critic, normalize_advantage=True, **options)
     critic = TensorDictModule(mlp(ACTIONS, width), ["observation"], ["action_value"])
     loss = home.DiscreteSACLoss(actor, critic, action_space="categorical", target_entropy=1.0)
     loss.make_value_estimator(gamma=0.99)
