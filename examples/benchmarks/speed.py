@@ -17,7 +17,7 @@ from torchrl import modules
 
 import torchrl_safe
 from machine import default_device, hardware
-from timing import Work, interleave, peak_bytes, ratio
+from timing import Work, interleave, operations, peak_bytes, ratio
 from workloads import ACTIONS, build_loss, mlp, random_mask, record_batch, total
 
 Section = Literal["distribution", "loss", "tokens", "memory"]
@@ -30,6 +30,8 @@ class Settings:
     device: str = default_device()
     compile: bool = False
     """Compile ours with fullgraph=True, and each peer as far as it goes. Targets do not apply."""
+    profile: bool = False
+    """Count each entry's tensor operations instead of timing it."""
     rounds: int = 21
     threads: int = torch.get_num_threads()
 
@@ -201,6 +203,12 @@ def run_race(race: Race, settings: Settings) -> bool:
     return is_met
 
 
+def run_profile(race: Race) -> None:
+    entries = race.entries | ({"the networks alone": race.limit} if race.limit else {})
+    counts = ", ".join(f"{name} {operations(work)}" for name, work in entries.items())
+    print(f"{race.title}: {counts}")
+
+
 def run_memory(settings: Settings) -> bool:
     """Peak memory and time at one batch size and at ten times that."""
     device, is_met = settings.device, True
@@ -232,18 +240,21 @@ def main(settings: Settings) -> int:
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64
     print(f"{hardware(settings.device)}, {settings.threads} threads\n")
+    sources = {"distribution": distribution_races, "loss": loss_races, "tokens": token_races}
+    races = (
+        race for name in settings.sections if name in sources for race in sources[name](settings)
+    )
+    if settings.profile:
+        for race in races:
+            run_profile(race)
+        return 0
     print("| Work | Against | Speed-up (quartiles) | Target | Ours | Ours takes |")
     print("|---|---|---|---|---|---|")
-    sources = {"distribution": distribution_races, "loss": loss_races, "tokens": token_races}
-    met = [
-        run_race(race, settings)
-        for section in settings.sections
-        if section in sources
-        for race in sources[section](settings)
-    ]
+    met = [run_race(race, settings) for race in races]
     if "memory" in settings.sections and not settings.compile:
         met.append(run_memory(settings))
-    print(f"\nverdict: {'every target met' if all(met) else 'a target was missed'}")
+    if not settings.compile:
+        print(f"\nverdict: {'every target met' if all(met) else 'a target was missed'}")
     return 0 if all(met) else 1
 
 

@@ -1,4 +1,4 @@
-"""Interleaved timing and peak memory."""
+"""Interleaved timing, operation counts and peak memory."""
 
 import statistics
 import time
@@ -37,6 +37,15 @@ def ratio(slow: list[float], fast: list[float]) -> tuple[float, str]:
     """The median ratio over the rounds, and that with its quartiles as text."""
     low, median, high = statistics.quantiles([a / b for a, b in zip(slow, fast, strict=True)])
     return median, f"{median:.2f}× ({low:.2f} to {high:.2f})"
+
+
+def operations(work: Work) -> int:
+    """How many tensor operations `work` calls, forward and backward, not counting nested ones."""
+    work()
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        work()
+    calls = [event for event in trace.events() if event.name.startswith("aten::")]
+    return sum(not (e.cpu_parent and e.cpu_parent.name.startswith("aten::")) for e in calls)
 
 
 def peak_bytes(work: Work, device: str) -> int:

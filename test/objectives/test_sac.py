@@ -401,3 +401,18 @@ def test_half_precision_does_not_overflow():
     expected = loss(data.copy())["loss_qvalue"]
     data = data.apply(lambda x: x.half() if x.is_floating_point() else x)
     close(loss.half()(data)["loss_qvalue"], expected, 1e-2)
+
+
+@pytest.mark.parametrize("separate_losses", [False, True])
+def test_a_trunk_shared_with_the_critics(separate_losses):
+    def shared(library):
+        trunk = mlp(6)
+        actor, critic = (torch.nn.Sequential(trunk, mlp(ACTIONS, 6)) for _ in range(2))
+        actor = masked_actor(library, module=reads(actor, "observation", "logits"))
+        critic = reads(critic, "observation", "action_value")
+        return build(library, actor, critic, separate_losses=separate_losses)
+
+    ours, theirs = twins(shared)
+    data = batch(ours.actor_network)
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    assert_no_leak(ours, padded(data, KEEP), MASK)
