@@ -117,6 +117,8 @@ def loss_races(settings: Settings) -> Iterator[Race]:
         for name in ("DiscreteSACLoss", "ClipPPOLoss"):
             # TorchRL's SAC is NaN on a masked batch without a finite neg_inf.
             options = {"neg_inf": -1e9} if name == "DiscreteSACLoss" else {}
+            if settings.compile and name == "ClipPPOLoss":
+                options = {"use_cross_entropy": False}  # its default fails to compile
             losses = {
                 "ours": build_loss(name, torchrl_safe, width),
                 "TorchRL": build_loss(name, None, width, **options),
