@@ -90,7 +90,7 @@ def step(function, arguments, leaves):
     return outputs + list(torch.autograd.grad(sum(live), leaves) if live else [])
 
 
-@pytest.mark.skipif(IS_OLD, reason="tensordict 0.11 does not compile whole under this torch")
+@pytest.mark.skipif(IS_OLD, reason="compilation is promised on TorchRL 0.15 only")
 @pytest.mark.parametrize("case", CASES)
 def test_compiles_whole_with_the_same_numbers(case, device, pytestconfig):
     torch.compiler.reset()

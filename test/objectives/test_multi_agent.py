@@ -143,10 +143,12 @@ def test_a_centralised_critic(name):
 
 
 @needs_new
-@pytest.mark.parametrize("norm", ["PopArtValueNorm", "RunningValueNorm"])
-def test_value_norm_learns_from_valid_steps_only(norm):
+@pytest.mark.parametrize(
+    ("name", "norm"), [("MAPPOLoss", "PopArtValueNorm"), ("IPPOLoss", "RunningValueNorm")]
+)
+def test_value_norm_learns_from_valid_steps_only(name, norm):
     ours, theirs = twins(
-        lambda lib: build(lib, "MAPPOLoss", value_norm=getattr(stock, norm)(), clip_value=0.2)
+        lambda lib: build(lib, name, value_norm=getattr(stock, norm)(), clip_value=0.2)
     )
     data, keep = team_batch(), (torch.arange(5) < 3).expand(2, 5)
     assert_same(results(ours, padded(data, keep)), results(theirs, data[:, :3]), PER_COLUMN, 1e-7)
