@@ -441,3 +441,8 @@ def test_a_long_tail_of_tiny_probabilities_is_sampled():
 def test_other_sampling_errors_are_not_blamed_on_the_logits():
     with pytest.raises(RuntimeError, match="randomness"):
         torch.func.vmap(lambda x: MaskedCategorical(x).sample())(torch.zeros(2, 3))
+
+
+def test_a_tensor_temperature_is_refused():
+    with pytest.raises(TypeError, match="`temperature` must be a number"):
+        usual(temperature=leaf(0.5))

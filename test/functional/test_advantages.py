@@ -67,3 +67,10 @@ def test_bad_arguments():
         group_advantages(rewards, rewards)
     with pytest.raises(ValueError, match="`groups` has shape"):
         group_advantages(rewards, groups[:3])
+
+
+def test_rounding_is_not_blown_up_but_a_small_gap_is():
+    summed = torch.tensor([0.1, 0.3, 0.2, 0]) + torch.tensor([0.6, 0.4, 0.5, 0.7])
+    assert len(summed.unique()) > 1
+    assert not group_advantages(summed, torch.tensor(0)).any()
+    close(group_advantages(torch.tensor([0.7, 0.700001]), torch.tensor(0)), [-(0.5**0.5), 0.5**0.5])

@@ -189,3 +189,8 @@ def test_bad_arguments(function, options):
 def test_data_must_be_a_tensor():
     with pytest.raises(TypeError, match=r"`x` must be a torch\.Tensor"):
         masked_sum([1.0], None)
+
+
+@pytest.mark.parametrize("value", [0.1, 1e30])
+def test_equal_values_have_a_variance_of_exactly_zero(value):
+    assert masked_var(torch.full((7,), value), torch.ones(7, dtype=torch.bool)) == 0

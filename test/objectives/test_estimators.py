@@ -259,3 +259,18 @@ def test_for_recurrent_keeps_its_checks():
     gru = stock.GRUModule(5, 1, in_key="observation", out_key="state_value")
     with pytest.raises(KeyError, match="requires root and next"):
         safe.GAE.for_recurrent(gamma=0.9, lmbda=0.9, value_network=gru)(rollout())
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_terminal_nan_reaches_no_value_and_no_gradient(shifted):
+    gae, _ = gaes(differentiable=True, shifted=shifted)
+    data = rollout()
+    assert data["next", "terminated"].any()
+
+    def outputs(fill):
+        later = data["next", "observation"].masked_fill(data["next", "terminated"], fill)
+        now = data["observation"].clone().requires_grad_()
+        out = gae(data.clone().update({"observation": now, ("next", "observation"): later}))
+        return [*(out[key] for key in OUTPUTS), *torch.autograd.grad(out["advantage"].sum(), now)]
+
+    torch.testing.assert_close(outputs(NAN), outputs(0.0), rtol=0, atol=0)

@@ -302,6 +302,35 @@ def test_a_recurrent_sac_and_gae():
         assert_no_leak(our_gae, data, MASK)
 
 
+class Cell(nn.Linear):
+    """One step of a recurrent network, from the state that was stored with that step."""
+
+    def forward(self, observation, memory, is_init):
+        return super().forward(observation + torch.where(is_init, 0, memory))
+
+
+@pytest.mark.parametrize("name", ["ClipPPOLoss", "DiscreteSACLoss"])
+def test_unrelated_steps_do_not_restart_each_other(name):
+    def cell(outputs, target):
+        keys = ["observation", "memory", "is_init"]
+        return TensorDictModule(Cell(FEATURES, outputs), keys, [target])
+
+    def build(library):
+        actor = masked_actor(library, module=cell(ACTIONS, "logits"))
+        if name == "ClipPPOLoss":
+            return library.ClipPPOLoss(actor, cell(1, "state_value"))
+        options = {"target_entropy": 0.5, "delay_qvalue": False, "action_space": "categorical"}
+        loss = library.DiscreteSACLoss(actor, cell(ACTIONS, "action_value"), **options)
+        loss.make_value_estimator()
+        return loss
+
+    ours, theirs = twins(build)
+    data, keep = episodes([3, 5]), torch.arange(8) % 4 != 0
+    for step in (data, data["next"]):
+        step["memory"] = torch.randn(8, FEATURES)
+    assert_same(results(ours, padded(data, keep)), results(theirs, data[keep]))
+
+
 def test_nested_keys():
     def build(library):
         loss = library.ClipPPOLoss(

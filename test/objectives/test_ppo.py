@@ -443,3 +443,15 @@ def test_half_precision_does_not_overflow():
     found = results(loss.half(), data)
     for key in ("loss_objective", "loss_critic", "explained_variance"):
         close(found[key], expected[key], 2e-2)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_a_nan_action_shows_only_where_it_counts(one_hot):
+    loss = safe.ClipPPOLoss(
+        masked_actor(safe, one_hot), reads(mlp(1), "observation", "state_value")
+    )
+    data = batch(loss.actor_network)
+    data["action"] = data["action"].double()
+    data["action"][-1] = NAN
+    assert loss(data)["loss_objective"].isnan()
+    assert_same(results(loss, padded(data, KEEP)), results(loss, data[:5]))

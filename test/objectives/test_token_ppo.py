@@ -233,3 +233,26 @@ def test_half_precision_log_probs_are_compared_in_float32():
     found, expected = loss(data), loss(data.double())
     for name in loss.out_keys:
         close(found[name], expected[name], 1e-5)
+
+
+def test_a_mask_lines_up_from_the_left_and_may_end_in_1():
+    data, keep = completions()[:5], torch.tensor([True, True, False, True, False])
+    data["advantage"][~keep] = NAN
+    whole = keep[:, None].expand(5, 5)
+    expected = TokenPPOLoss()(data[keep].set("mask", whole[keep]))["loss_objective"]
+    for mask in (keep, keep[:, None], whole[..., None]):
+        close(TokenPPOLoss()(data.set("mask", mask))["loss_objective"], expected)
+
+
+def test_a_float_under_loss_mask_key_is_a_weight():
+    data = completions().set("weight", torch.tensor([2.0, 1, 0, 1, 1, 0, 1, 1, 1]))
+    repeated = data[torch.repeat_interleave(data["weight"].long())]
+    found = TokenPPOLoss(loss_mask_key="weight")(data)
+    close(found["loss_objective"], TokenPPOLoss()(repeated)["loss_objective"])
+
+
+def test_the_rollouts_logits_do_not_stand_in_for_a_live_log_prob():
+    data = completions().detach()
+    data["log_prob"] = data["old_log_prob"].clone().requires_grad_()
+    with pytest.raises(ValueError, match="only `log_prob` requires grad"):
+        TokenPPOLoss()(data)

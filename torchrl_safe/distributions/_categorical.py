@@ -169,7 +169,11 @@ class MaskedCategorical(modules.MaskedCategorical):
                 "mask. Check that the mask is not inverted (non-zero means legal), and that it "
                 "belongs to the step at which the action was taken."
             )
-        return log_prob.squeeze(-1)
+        log_prob = log_prob.squeeze(-1)
+        if value.is_floating_point():  # the cast to an index would hide a NaN
+            is_finite = value.isfinite().all(-1) if self.support.event_dim else value.isfinite()
+            log_prob = log_prob + torch.where(is_finite, 0, math.nan).to(log_prob.dtype)
+        return log_prob
 
     def entropy(self) -> Tensor:
         """The entropy over the legal actions."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ._checks import check_broadcast, check_choice, check_integer
-from ._mask import GroupedMask, Mask, divide_or_zero
+from ._mask import GroupedMask, Mask, divide_or_zero, widen
 
 
 def group_advantages(
@@ -13,7 +14,8 @@ def group_advantages(
 ) -> Tensor:
     """Compare each reward with the others of its group.
 
-    A masked sample, a group of one and a group of equal rewards get 0.
+    A masked sample, a group of one and a group of equal rewards get 0. For `"grpo"`, rewards are
+    equal if they differ by rounding alone, and the std is taken as at least 1e-8.
 
     Args:
         rewards: One for each sample, in any shape.
@@ -30,10 +32,17 @@ def group_advantages(
     peers = GroupedMask(counted, groups.expand_as(rewards))
 
     if method == "grpo":
-        return peers.normalize(rewards, None, eps=1e-8)
+        advantages = peers.normalize(rewards, None, eps=1e-8)
+        return Mask(~_differ_by_rounding(rewards.detach(), peers)).clear(advantages)
     centered = peers.center(rewards)
     if method == "dr_grpo":
         return centered
     size = peers.count(rewards)
     own = 1 if peers.weight is None else peers.weight.to(size.dtype)
     return divide_or_zero(centered * size, size - own)
+
+
+def _differ_by_rounding(rewards: Tensor, peers: Mask) -> Tensor:
+    """As 0.1 + 0.6 and 0.3 + 0.4 do. Dividing by the std would blow that up to the size of 1."""
+    resolution = torch.finfo(widen(rewards).dtype).eps * peers.mean(rewards).abs()
+    return peers.var(rewards, correction=0).sqrt() < resolution

@@ -29,6 +29,8 @@ def default_floor(num_actions: int) -> float:
 
 def temperature_divisor(temperature: float) -> float:
     """Temperature 0 means greedy sampling, and leaves the log-probs as they are."""
+    if isinstance(temperature, Tensor):
+        raise TypeError("`temperature` must be a number, found a tensor. Pass float(temperature).")
     check_non_negative("temperature", temperature)
     return temperature or 1.0
 

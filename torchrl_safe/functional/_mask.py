@@ -117,8 +117,7 @@ class Mask:
     ) -> Tensor:
         if self._is_plain and x.numel() and not correction:
             return widen(x).var(dim, correction=0, keepdim=keepdim)
-        deviation = self.clear(x - self.mean(x, dim, keepdim=True))
-        return self._spread(deviation, dim, keepdim, correction)
+        return self._spread(self.center(x, dim), dim, keepdim, correction)
 
     def normalize(self, x: Tensor, dim: Dims, eps: float, correction: float = 1) -> Tensor:
         centered = self.center(x, dim)

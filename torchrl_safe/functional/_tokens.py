@@ -51,7 +51,7 @@ def token_log_probs(
         temperature: Divides the logits; 0 (greedy decoding) leaves them as they are.
         with_entropy: Return `(log_probs, entropy)`.
     """
-    _check_aligned("logits", logits, tokens)
+    check_aligned("logits", logits, tokens)
     size = logits.shape[-1]
     live, ids = _read_tokens(tokens, mask, size)
     divisor = temperature_divisor(temperature)
@@ -83,7 +83,7 @@ def token_log_probs_from_hidden(
         temperature: As in `token_log_probs`.
         with_entropy: Return `(log_probs, entropy)`.
     """
-    _check_aligned("hidden", hidden, tokens)
+    check_aligned("hidden", hidden, tokens)
     _check_head(weight, bias, hidden.shape[-1])
     size = weight.shape[0]
     live, ids = _read_tokens(tokens, mask, size)
@@ -95,7 +95,7 @@ def token_log_probs_from_hidden(
     return _finish([x.view(ids.shape) for x in results[:2]], size, with_entropy)
 
 
-def _check_aligned(name: str, values: Tensor, tokens: Tensor) -> None:
+def check_aligned(name: str, values: Tensor, tokens: Tensor) -> None:
     check_floating(name, values)
     check_integer("tokens", tokens)
     if values.ndim == 0 or values.shape[:-1] != tokens.shape:

@@ -97,7 +97,7 @@ class MaskedEstimator(MaskedModule):
         self, data: TensorDictBase, valid: Validity, time_dim: int
     ) -> TensorDictBase:
         keys = self.value_network.in_keys
-        inputs = valid.clear_inputs(data, [*keys, *[path("next", key) for key in keys]])
+        inputs = self._cleared(data, valid, [*keys, *[path("next", key) for key in keys]])
         value_key = self.tensor_keys.value
         if value_key not in keys and data.get(path("next", value_key), None) is None:
             inputs = inputs.exclude(value_key)  # or TorchRL cannot stack the two time steps
@@ -113,6 +113,20 @@ class MaskedEstimator(MaskedModule):
         for done_key in {path("next", self.tensor_keys.done), ("next", "done")}:
             if (done := inputs.get(done_key, None)) is not None:
                 inputs.set(done_key, done & ~valid.cut_episodes(torch.zeros_like(done), time_dim))
+        return inputs
+
+    def _cleared(self, data: TensorDictBase, valid: Validity, keys: list[Any]) -> TensorDictBase:
+        """Also zero a terminal state's NaN. Its finite entries stay, since its value is written."""
+        inputs = valid.clear_inputs(data, keys, self.value_network)
+        end_key = path("next", self.tensor_keys.terminated)
+        if data.get(end_key, None) is None:
+            end_key = path("next", self.tensor_keys.done)
+        require(data, end_key, "done")
+        continuing = valid.within_entry(data, end_key, invert=True)
+        for key, leaf in leaves(inputs, keys):
+            if key[0] == "next" and leaf.is_floating_point():
+                mask = continuing.over_input(data, key, leaf)
+                inputs.set(key, mask.clear(leaf, leaf.nan_to_num(0, 0, 0)))
         return inputs
 
     def _call_network(

@@ -28,7 +28,7 @@ class _TemporalDifference(MaskedEstimator):
         valid = self._validity(tensordict)
         if next_value is None:
             keys = [path("next", key) for key in getattr(self.value_network, "in_keys", ())]
-            next_value = self._next_value(valid.clear_inputs(tensordict, keys), target_params, {})
+            next_value = self._next_value(self._cleared(tensordict, valid, keys), target_params, {})
         return self._target(tensordict, valid, next_value, time_dim)
 
     def _advantage(

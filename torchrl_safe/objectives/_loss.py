@@ -62,7 +62,7 @@ class MaskedLoss(MaskedModule):
         estimator = self.value_estimator
         if isinstance(estimator, MaskedEstimator) or valid.keep is None:
             return data.copy()
-        data = valid.clear_inputs(data, list(data.keys()))
+        data = valid.clear_inputs(data, list(data.keys()), estimator.value_network)
         done_key = path("next", self.tensor_keys.done)
         terminated_key = path("next", self.tensor_keys.terminated)
         done = data.get(done_key)

@@ -47,6 +47,18 @@ def holding(module: nn.Module, params: TensorDictBase | None) -> Any:
     return swap_in(params, module)
 
 
+def is_plain(network: nn.Module) -> bool:
+    """Whether `for_each_member` is sure to give what `vmap` does.
+
+    Custom code may read its parameters again in the backward pass, as checkpointing does, when the
+    member has left the slots. A layer that is used twice has two names for one slot.
+    """
+    modules = [module for _, module in network.named_modules(remove_duplicate=False)]
+    owners = [module for module in modules if module._parameters or module._buffers]
+    homes = {type(module).__module__.partition(".")[0] for module in modules}
+    return homes <= {"torch", "tensordict", "torchrl"} and len(set(owners)) == len(owners)
+
+
 def for_each_member(slots: list[Slot], run: Callable[[], Tensor]) -> Tensor:
     """Stack what `run` gives with each member of an ensemble in the slots."""
     originals = [home[name] for home, name, _ in slots]

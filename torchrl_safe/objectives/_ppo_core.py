@@ -75,7 +75,7 @@ class PPOCore(MaskedLoss):
     def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Any, Any]:
         """The critic's loss at each position, its clip fraction, and the explained variance."""
         keys, valid = self.tensor_keys, self._validity(tensordict)
-        data = valid.clear_inputs(tensordict, self.critic_network.in_keys)
+        data = valid.clear_inputs(tensordict, self.critic_network.in_keys, self.critic_network)
         if self.separate_losses:
             data = data.detach()
         target = valid.clear(require(data, keys.value_target, "value_target"))
@@ -118,7 +118,7 @@ class PPOCore(MaskedLoss):
             data = self._with_advantage(data)
         valid, advantage = self._validity(data), data.get(keys.advantage)
 
-        current = valid.clear_inputs(data, self.actor_network.in_keys)
+        current = valid.clear_inputs(data, self.actor_network.in_keys, self.actor_network)
         proximal = None
         if self.delay_actor:
             with torch.no_grad():

@@ -18,7 +18,7 @@ from ..functional._checks import assert_async, check_choice
 from ..functional._mask import Mask, widen
 from ._estimator_core import MaskedEstimator
 from ._loss import MaskedLoss
-from ._parameters import find_slots, for_each_member
+from ._parameters import find_slots, for_each_member, is_plain
 from ._validity import Validity, leaves, path, require
 
 
@@ -42,6 +42,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         super().__init__(*args, target_entropy=target_entropy, **kwargs)
         check_choice("loss_function", self.loss_function, ("l1", "l2", "smooth_l1"))
         self._targets_legal_actions = isinstance(target_entropy, str)
+        self._critic_is_plain = is_plain(self.qvalue_network)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -102,7 +103,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         """The critics' inputs, the policy, and `[critics, ..., actions]` Q-values."""
         actor_keys, critic_keys = self.actor_network.in_keys, self.qvalue_network.in_keys
         keys = [*actor_keys, *[key for key in critic_keys if key not in actor_keys]]
-        data = valid.clear_inputs(data, keys)
+        data = valid.clear_inputs(data, keys, self.actor_network, self.qvalue_network)
         # Selected first, since the actor may overwrite what the critics read.
         inputs = data.select(*critic_keys, strict=False)
         q = self._q_values(inputs, q_params)
@@ -122,7 +123,9 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
             return require(self.qvalue_network(inputs.copy()), key, "action_value")
 
         # On a CPU a loop beats vmap, which splits each linear layer into two slower kernels.
-        can_loop = self.log_alpha.is_cpu and self._vmap_randomness != "same"
+        can_loop = (
+            self._critic_is_plain and self.log_alpha.is_cpu and self._vmap_randomness != "same"
+        )
         if can_loop and (slots := find_slots(self.qvalue_network, params)):
             q = for_each_member(slots, run)
         else:

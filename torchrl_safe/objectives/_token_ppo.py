@@ -19,10 +19,11 @@ from ..functional._checks import check_choice, check_non_negative
 from ..functional._clipping import clip_pessimistically
 from ..functional._distributed import Group
 from ..functional._kl import ESTIMATORS
+from ..functional._logits import temperature_divisor
 from ..functional._mask import Mask, widen
-from ..functional._tokens import check_token_mask
+from ..functional._tokens import check_aligned, check_token_mask
 from ._module import MaskedModule
-from ._validity import Validity, require
+from ._validity import Validity, pad_right, require
 
 
 class TokenPPOLoss(MaskedModule, LossModule):
@@ -32,7 +33,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
 
     | Key | Holds |
     |---|---|
-    | `mask` | Which tokens count; a float is also a weight. |
+    | `mask` | Which tokens count, or `[batch]` for whole sequences; a float is also a weight. |
     | `logits` and `tokens` | `[batch, T, vocabulary]`, in which position `t` scores token `t`. |
     | `log_prob`, `entropy` | Read if there are no `logits`; `entropy` only for a bonus. |
     | `old_log_prob` | The policy's log-probs before the update. |
@@ -60,7 +61,8 @@ class TokenPPOLoss(MaskedModule, LossModule):
         entropy_coeff: The weight of the entropy bonus.
         aggregation: One of `aggregate`'s modes.
         normalize_advantage: Normalise over the tokens that count, or over the sequences that have
-            one if there is an advantage for each sequence.
+            one if there is an advantage for each sequence. Weights count as frequencies, as in
+            `masked_var`, so they must sum to more than 1.
         temperature: The one that the tokens were sampled at. It applies to `logits`.
         loss_mask_key: A further mask, for padded sequences; as in `PPOLoss`.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
@@ -101,7 +103,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         check_choice("aggregation", aggregation, MODES)
         check_non_negative("kl_coeff", kl_coeff)
         check_non_negative("entropy_coeff", entropy_coeff)
-        check_non_negative("temperature", temperature)
+        temperature_divisor(temperature)
         _log_bounds(clip_epsilon)
         if dual_clip is not None and (objective == "cispo" or not dual_clip > 1):
             raise ValueError(
@@ -192,11 +194,15 @@ class TokenPPOLoss(MaskedModule, LossModule):
         keys = self.tensor_keys
         if self.actor_network is not None:
             data = self.actor_network(data.exclude(keys.logits, keys.log_prob).copy())
-        given, entropy = self._validity(data).clear(require(data, keys.mask, "mask")), None
+        entropy = None
         if self._has(data, "logits"):
+            logits, tokens = data.get(keys.logits), require(data, keys.tokens, "tokens")
+            check_aligned("logits", logits, tokens)
+            _check_live(logits, data.get(keys.log_prob, None))
+            given = self._token_mask(data, tokens)
             scores = token_log_probs(
-                data.get(keys.logits),
-                require(data, keys.tokens, "tokens"),
+                logits,
+                tokens,
                 given,
                 temperature=self.temperature,
                 with_entropy=self.entropy_coeff > 0,
@@ -205,11 +211,27 @@ class TokenPPOLoss(MaskedModule, LossModule):
         else:
             remedy = f"Add it, or add {keys.logits!r} and {keys.tokens!r}."
             log_prob = require(data, keys.log_prob, "log_prob", remedy)
-            check_token_mask(given, log_prob.shape)
+            given = self._token_mask(data, log_prob)
             if self.entropy_coeff:
                 entropy = self._per_token(data, "entropy", log_prob)
         mask = Mask.parse(given, log_prob, "log_prob", self.group)
         return mask.clear(log_prob), entropy, mask
+
+    def _token_mask(self, data: TensorDictBase, tokens: Tensor) -> Tensor:
+        """The `mask` entry, times that of `loss_mask_key`."""
+        mask = require(data, self.tensor_keys.mask, "mask")
+        if mask.shape == (*tokens.shape, 1):
+            mask = mask.squeeze(-1)
+        if data.batch_dims and mask.ndim < tokens.ndim:
+            mask = pad_right(mask, tokens.ndim)
+        check_token_mask(mask, tokens.shape)
+        mask = self._validity(data).clear(mask.expand_as(tokens))
+        if self.loss_mask_key in (None, "auto"):
+            return mask
+        weight = data.get(self.loss_mask_key)
+        if not weight.is_floating_point():
+            return mask
+        return mask * pad_right(weight.reshape(weight.shape[: mask.ndim]), mask.ndim)
 
     def _advantage(self, data: TensorDictBase, like: Tensor, mask: Mask) -> Tensor:
         advantage = require(data, self.tensor_keys.advantage, "advantage").detach()
@@ -243,6 +265,14 @@ class TokenPPOLoss(MaskedModule, LossModule):
 
     def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
         """`set_keys` calls this; there is no value estimator to tell."""
+
+
+def _check_live(logits: Tensor, log_prob: Tensor | None) -> None:
+    if log_prob is not None and log_prob.requires_grad and not logits.requires_grad:
+        raise ValueError(
+            "`logits` is read in place of `log_prob`, but only `log_prob` requires grad. "
+            "Drop the rollout's `logits`, or point set_keys(logits=...) elsewhere."
+        )
 
 
 def _log_bounds(clip_epsilon: float | tuple[float, float]) -> tuple[float, float]:

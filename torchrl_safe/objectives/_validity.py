@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.utils import NestedKey
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..functional._distributed import Group
 from ..functional._mask import Mask, as_bool
@@ -109,16 +109,19 @@ class Validity:
         keep = self.over(done).keep
         return done if keep is None else done | ~(keep & keep.roll(-1, time_dim))
 
-    def clear_inputs(self, data: TensorDictBase, keys: Iterable[NestedKey]) -> TensorDictBase:
-        """A shallow copy of `data` in which the entries at `keys` are zero where masked."""
+    def clear_inputs(
+        self, data: TensorDictBase, keys: Iterable[NestedKey], *readers: nn.Module | None
+    ) -> TensorDictBase:
+        """A shallow copy of `data` for the networks `readers`, zero at `keys` where masked."""
         cleared = data.copy()
         if self.keep is None:
             return cleared
         for key, leaf in leaves(data, keys):
             mask = self.over_input(data, key, leaf)
             leaf = mask.clear(leaf)
-            if key[-1] == "is_init" and data.batch_dims and mask.keep is not None:
+            if key[-1] == "is_init" and data.batch_dims and _run_along_time(readers):
                 # A recurrent state must not run from padding into the steps after it.
+                assert mask.keep is not None
                 leaf = leaf | (mask.keep & ~previous(mask.keep, data.batch_dims - 1))
             cleared.set(key, leaf)
         return cleared
@@ -157,6 +160,14 @@ def leaves(data: TensorDictBase, keys: Iterable[NestedKey]) -> list[tuple[tuple[
                 if isinstance(leaf, Tensor)
             ]
     return found
+
+
+def _run_along_time(networks: Iterable[nn.Module | None]) -> bool:
+    """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
+    modules = [
+        module for network in networks if network is not None for module in network.modules()
+    ]
+    return any(getattr(module, "recurrent_mode", False) for module in modules)
 
 
 def _fit(keep: Tensor, x: Tensor) -> Tensor:
