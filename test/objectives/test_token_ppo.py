@@ -256,3 +256,8 @@ def test_the_rollouts_logits_do_not_stand_in_for_a_live_log_prob():
     data["log_prob"] = data["old_log_prob"].clone().requires_grad_()
     with pytest.raises(ValueError, match="only `log_prob` requires grad"):
         TokenPPOLoss()(data)
+
+
+def test_a_single_token_without_dimensions():
+    entries = {"log_prob": -1.0, "old_log_prob": -1.5, "mask": True, "advantage": 1.0}
+    close(TokenPPOLoss()(TensorDict(entries))["kl_approx"], -0.5)

@@ -222,7 +222,7 @@ class MaskedCategorical(modules.MaskedCategorical):
             log_probs = log_probs.expand(*slots.shape[:-1], -1)
         log_prob = log_probs.gather(-1, slots)
         illegal = absent | log_prob.isneginf()
-        return log_prob.masked_fill(illegal, self.floor), illegal
+        return log_prob.masked_fill_(illegal, self.floor), illegal
 
     def _find(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Where each action sits in `probs`, and whether it is absent from there."""

@@ -90,13 +90,20 @@ class Mask:
         each = self.keep if self.weight is None else self.weight
         if each is None:
             each = x.new_ones(())
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        return self._add_up(each.to(dtype).expand_as(x), dim, keepdim)
+        each = each.double() if x.dtype == torch.float64 else each.float()
+        return self._add_up(each if each.shape == x.shape else each.expand_as(x), dim, keepdim)
 
     def mean(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         if self._is_plain and x.numel():
             return widen(x).mean(dim, keepdim)
         return self.sum(x, dim, keepdim) / self._divisor(x, dim, keepdim, 0)
+
+    def means(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The mean of each of several metrics, in one pass and without a gradient."""
+        parts = torch.broadcast_tensors(*named.values())
+        rows = self.weigh(torch.stack(parts).detach()).reshape(len(parts), -1)
+        means = self._add_up(rows, 1, False) / self._divisor(widen(parts[0]), None, False, 0)
+        return dict(zip(named, means.unbind(), strict=True))
 
     def max(self, x: Tensor, dim: Dims = None) -> Tensor:
         """The largest value that counts, or -inf."""
@@ -121,7 +128,7 @@ class Mask:
 
     def normalize(self, x: Tensor, dim: Dims, eps: float, correction: float = 1) -> Tensor:
         centered = self.center(x, dim)
-        var = self._spread(centered, dim, True, correction)
+        var = self._spread(centered, dim, dim is not None, correction)
         std = _or_infinite(var).sqrt().clamp_min(eps)
         return self.clear(centered / std)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torchrl import objectives
@@ -12,7 +10,7 @@ from ..functional._clipping import clip_pessimistically
 from ..functional._mask import Mask, divide_or_zero
 from . import _compat
 from ._policy import Policy
-from ._ppo_core import PPOCore, Update
+from ._ppo_core import PPOCore, Surrogate, Update
 from ._validity import leaves, require
 
 
@@ -39,20 +37,22 @@ class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):
     Where the clip is active the gradient is 0, even if the ratio has overflowed.
     """
 
-    def _surrogate(self, update: Update) -> tuple[Tensor, dict[str, Any]]:
+    def _surrogate(self, update: Update) -> Surrogate:
         below, above = _compat.clip_range(self)
         low, high = (-below).log1p(), above.log1p()
         log_ratio = clip_pessimistically(update.log_ratio, update.advantage, low, high)
         gain = update.corrected(log_ratio).exp() * update.advantage
 
         fixed = update.log_ratio.detach()
-        mask = update.policy.acting.over(fixed)
-        is_outside = (fixed < low) | (fixed > high)
-        metrics = {"clip_fraction": mask.mean(is_outside.to(fixed.dtype))}
-        return gain, metrics | self._ratio_metrics(update.corrected(fixed), mask)
+        to_average = {"clip_fraction": fixed.clamp(low, high) != fixed}
+        fixed = update.corrected(fixed)
+        if _compat.REPORTS_RATIOS:
+            to_average["mean_ratio"] = fixed.exp()
+        metrics = self._ratio_metrics(fixed, update.policy.acting.over(fixed))
+        return Surrogate(gain, metrics, to_average)
 
     def _ratio_metrics(self, log_ratio: Tensor, mask: Mask) -> dict[str, Tensor]:
-        """Kish's effective sample size along the first dimension, as a share, and the ratios."""
+        """Kish's effective sample size along the first dimension, as a share, and the top ratio."""
         top = mask.max(log_ratio, 0)
         weight = (log_ratio - top).exp()
         squares = mask.sum(weight.square(), 0) * mask.count(weight, 0)
@@ -60,7 +60,7 @@ class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):
         if not _compat.REPORTS_RATIOS:
             reduced = {"mean": Mask(ess != 0).mean(ess), "sum": ess.sum(), "none": ess.squeeze()}
             return {"ESS": reduced[self.reduction]}
-        return {"ESS": ess, "max_ratio": top.max().exp(), "mean_ratio": mask.mean(log_ratio.exp())}
+        return {"ESS": ess, "max_ratio": top.max().exp()}
 
 
 class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
@@ -70,15 +70,15 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
     positions that count.
     """
 
-    def _surrogate(self, update: Update) -> tuple[Tensor, dict[str, Any]]:
-        gain, _ = super()._surrogate(update)
+    def _surrogate(self, update: Update) -> Surrogate:
+        gain = super()._surrogate(update).gain
         old = update.proximal or self._stored_policy(update)
         kl = update.policy.kl_from(old, self.samples_mc_kl).unsqueeze(-1)
         fixed, beta = kl.detach(), self.beta.clone()
         self._adapt(fixed, update.policy.acting.over(kl))
         # As in TorchRL, the loss is reported at the old beta and its gradient taken at the new.
         penalty = beta * fixed + self.beta.clone() * (kl - fixed)
-        return gain - penalty, {"kl": fixed}
+        return Surrogate(gain - penalty, {"kl": fixed}, {})
 
     def _stored_policy(self, update: Update) -> Policy:
         """The collector's distribution. Padding gets the new parameters: a scale can't be 0."""

@@ -38,6 +38,12 @@ class Update(NamedTuple):
         return log_ratio if self.log_correction is None else log_ratio + self.log_correction
 
 
+class Surrogate(NamedTuple):
+    gain: Tensor  # at each position
+    metrics: dict[str, Any]
+    to_average: dict[str, Tensor]  # further metrics, still at each position
+
+
 class PPOCore(MaskedLoss):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -52,17 +58,17 @@ class PPOCore(MaskedLoss):
         update = self._prepare(tensordict)
         acting = update.policy.acting
 
-        gain, out = self._surrogate(update)
+        gain, out, to_average = self._surrogate(update)
         out["loss_objective"] = self._reduce(-gain, acting)
-        out["kl_approx"] = -acting.mean(update.log_ratio.detach())
+        to_average["kl_approx"] = -update.log_ratio
         if self.entropy_bonus:
             total, each = update.policy.entropy(self.samples_mc_entropy)
-            out["entropy"] = acting.mean(total.detach())
+            entropy = to_average["entropy"] = total.unsqueeze(-1)
             if each is not None:
                 out["composite_entropy"] = each.detach().unsqueeze(-1)
-            entropy = total if each is None or self._entropy_coeff_map is None else each
-            loss = self._weighted_loss_entropy(entropy.unsqueeze(-1))
-            out["loss_entropy"] = self._reduce(loss, acting)
+                entropy = entropy if self._entropy_coeff_map is None else each.unsqueeze(-1)
+            out["loss_entropy"] = self._reduce(self._weighted_loss_entropy(entropy), acting)
+        out |= acting.over(update.log_ratio).means(to_average)
         if self._has_critic:
             loss, clip_fraction, explained = self.loss_critic(update.current)
             out["loss_critic"] = self._reduce(loss, update.valid)
@@ -107,9 +113,8 @@ class PPOCore(MaskedLoss):
             explained,
         )
 
-    def _surrogate(self, update: Update) -> tuple[Tensor, dict[str, Any]]:
-        """The gain at each position, and the metrics that go with it."""
-        return update.corrected(update.log_ratio).exp() * update.advantage, {}
+    def _surrogate(self, update: Update) -> Surrogate:
+        return Surrogate(update.corrected(update.log_ratio).exp() * update.advantage, {}, {})
 
     def _prepare(self, stored: TensorDictBase) -> Update:
         keys, data = self.tensor_keys, stored
@@ -217,7 +222,8 @@ def _check_shapes(log_prob: Tensor, stored: Tensor, advantage: Tensor, batch_dim
 def _explained_variance(target: Tensor, value: Tensor, mask: Mask) -> Tensor:
     """Along the first dimension, as in TorchRL; 0 where nothing counts."""
     residual, total = mask.var(torch.stack([target - value, target]), 1, correction=0)
-    explained = 1 - residual / (total + torch.finfo(target.dtype).eps)
+    total = total + torch.finfo(target.dtype).eps
+    explained = (total - residual) / total
     if mask.keep is None and mask.group is None and len(target):
         return explained
     return torch.where(mask.count(target, 0) > 0, explained, 0)

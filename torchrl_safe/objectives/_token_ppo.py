@@ -163,7 +163,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         metrics["kl_approx"] = old - log_prob
 
         out = {k: aggregate_under(mask, v, self.aggregation, normalizer) for k, v in losses.items()}
-        return TensorDict(out | {k: mask.mean(v.detach()) for k, v in metrics.items()}, [])
+        return TensorDict(out | mask.means(metrics), [])
 
     def _gain(
         self, log_prob: Tensor, old: Tensor, advantage: Tensor, mask: Mask
@@ -179,7 +179,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         metrics = {
             "probs_ratio": fixed.exp(),
             "probs_ratio_clamped": clamped.exp(),
-            "clip_fraction": (clamped != fixed).to(fixed.dtype),
+            "clip_fraction": clamped != fixed,
         }
         if self.objective == "cispo":
             return clamped.exp() * advantage * log_prob, metrics
