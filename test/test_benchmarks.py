@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+import discrete_sac
 import lock_step
 import return_curves
+import same_draws
 import sampling
 import speed
 import torchrl_safe
@@ -103,6 +105,21 @@ def test_the_lock_step_holds_and_can_fail(monkeypatch):
 
     monkeypatch.setattr(torchrl_safe, "PPOLoss", Nudged)
     assert max(lock_step.largest_gaps("PPOLoss", False, settings)) > lock_step.TOLERANCE
+
+
+@needs_new
+@pytest.mark.usefixtures("float64")
+def test_the_same_draws_give_the_same_curve_unless_the_loss_is_wrong(monkeypatch):
+    sizes = {"frames": 400, "frames_per_batch": 100, "random_frames": 100, "updates_per_batch": 10}
+    settings = dataclasses.replace(discrete_sac.CARTPOLE, hidden=(16,), lr=0.03, **sizes)
+    assert same_draws.main(settings) == 0
+
+    class Contrary(torchrl_safe.DiscreteSACLoss):
+        def forward(self, tensordict):
+            return super().forward(tensordict).neg()
+
+    monkeypatch.setattr(torchrl_safe, "DiscreteSACLoss", Contrary)
+    assert same_draws.main(settings) == 1
 
 
 def test_the_sampling_check_holds_and_can_fail():
