@@ -1,5 +1,6 @@
 """Two real processes under DistributedDataParallel give what one gives on the whole batch."""
 
+import copy
 import subprocess
 import sys
 from datetime import timedelta
@@ -123,6 +124,18 @@ def test_two_ranks_equal_one_process(ranks, case, share):
     assert share == "0-0" or any(x.any() for name, x in expected.items() if name.startswith("grad"))
     for found in ranks:
         torch.testing.assert_close(found[case, share], expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_deep_copy_shares_the_group(tmp_path):
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        original = Step("ClipPPOLoss", dist.group.WORLD).loss
+        twin = copy.deepcopy(original)
+        assert twin.group is twin.value_estimator.group is dist.group.WORLD
+        twin.group = None
+        assert original.group is dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,16 @@ from ._validity import Validity, path, require
 AUTO_KEYS = (("collector", "mask"), "shifted_valid")
 
 
+class _Shared:
+    """Holds a process group, which cannot be copied."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Shared:
+        return self
+
+
 class MaskedModule(TensorDictModuleBase):
     """Comes before a TorchRL class in the bases, and passes every other argument on to it."""
 
@@ -32,8 +42,17 @@ class MaskedModule(TensorDictModuleBase):
         self.loss_mask_key = loss_mask_key
 
     # TorchRL's constructors run before ours has set these.
-    group: Group = None
+    _ranks = _Shared(None)
     _loss_mask_key: NestedKey | None = "auto"
+
+    @property
+    def group(self) -> Group:
+        """The process group, which a deep copy of this module shares."""
+        return self._ranks.group
+
+    @group.setter
+    def group(self, group: Group) -> None:
+        self._ranks = _Shared(group)
 
     @property
     def loss_mask_key(self) -> NestedKey | None:
