@@ -1,12 +1,16 @@
 """The audit finds what it should, and leaves no trace."""
 
+import collections
 import copy
+import dataclasses
+import functools
 import random
 
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
+from torch.utils.checkpoint import checkpoint
 
 import torchrl_safe as safe
 from support import MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
@@ -170,3 +174,89 @@ def test_an_audit_that_could_prove_nothing_says_so(inputs):
         find_leaks(sum, inputs | {"mask": torch.ones(4)}, "mask")
     with pytest.raises(KeyError, match="`mask_key` must name"):
         find_leaks(sum, inputs, "valid")
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_function_that_goes_backward_itself(inputs, steps):
+    net = mlp(1)
+    weights, optimizer = copy.deepcopy(net.state_dict()), torch.optim.SGD(net.parameters(), 0.1)
+
+    def train(d):
+        loss = safe.masked_mean(net(d["x"])[:, 0], d["mask"])
+        loss.backward()
+        if steps:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    place = "parameter 'net.0.weight'" if steps else "the .grad of parameter 'net.0.weight'"
+    assert place in {leak.reached for leak in find_leaks(train, inputs, "mask")}
+    torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_gradients_that_cannot_be_compared_are_no_pass(inputs):
+    net = mlp(1)
+
+    def spent(d):
+        loss = net(d["x"]).sum()
+        loss.backward()
+        return loss
+
+    for fn in (spent, lambda d: checkpoint(net, d["x"], use_reentrant=True)):
+        with pytest.raises(ValueError, match="cannot differentiate"):
+            find_leaks(fn, inputs, "mask")
+    with torch.inference_mode(), pytest.raises(ValueError, match="inference_mode"):
+        find_leaks(spent, inputs, "mask")
+    lazy = torch.nn.LazyLinear(1)
+    with pytest.raises(ValueError, match="still lazy"):
+        find_leaks(lambda d: lazy(d["x"]), inputs, "mask")
+
+
+NORM = torch.nn.BatchNorm1d(5)
+
+
+class Trainer:
+    def __init__(self):
+        self.networks = {"norms": [NORM]}
+
+    @torch.autocast("cpu")
+    def count(self, d):
+        return len(self.networks["norms"][0](d["x"]))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        Trainer().count,
+        functools.partial(Trainer.count, Trainer()),
+        lambda d: sum(len(NORM(x)) for x in [d["x"]]),
+        lambda d, norm=NORM: len(norm(d["x"])),
+    ],
+)
+def test_a_module_at_a_distance_is_watched_and_restored(inputs, fn):
+    assert any("running_mean" in leak.reached for leak in find_leaks(fn, inputs, "mask"))
+    assert not NORM.running_mean.any()
+
+
+@pytest.mark.parametrize("other", [torch.ones(2, 5), np.ones((2, 6))])
+def test_an_input_that_cannot_be_filled_is_named(other):
+    mask = torch.arange(6) < torch.tensor([[6], [4]])
+    inputs = {"ids": torch.ones(2, 6).long(), "mask": mask, "other": other}
+    with pytest.warns(UserWarning, match="Not audited: 'other'"):
+        find_leaks(lambda d: d["other"].mean(), inputs, "mask")
+
+
+@pytest.mark.parametrize(
+    "box", [collections.namedtuple("Box", "x"), dataclasses.make_dataclass("Box", ["x"])]
+)
+def test_named_containers(inputs, box):
+    inputs["box"] = box(inputs.pop("x"))
+    leak = find_leaks(lambda d: (1, box(d["box"].x.mean())), inputs, "mask")[0]
+    assert leak.input.startswith("box/")
+    assert leak.reached.startswith("output '1/")
+
+
+@pytest.mark.filterwarnings("error:Not audited")
+def test_a_lazy_stack_raises_no_false_alarm():
+    loss, data = ppo(safe)
+    assert_no_leak(loss, lazy_stack([data, data.clone()]), MASK)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
+import dataclasses
 import numbers
 import random
 import sys
@@ -14,8 +13,10 @@ from typing import Any
 import torch
 from tensordict import is_tensor_collection
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchrl.objectives import LossModule
 
+from ._reach import modules_of
 from .objectives._validity import leaves, path
 
 Key = tuple[str, ...]
@@ -26,7 +27,10 @@ class Trial:
         self, fn: Callable[[Any], Any], inputs: Any, clean: dict[Key, Tensor], mask_key: Key
     ) -> None:
         self.fn, self.inputs, self.clean = fn, inputs, clean
-        self.modules = _modules_of(fn)
+        self.modules = modules_of(fn)
+        for prefix, module in self.modules.items():
+            if lazy := [name for name, p in module.named_parameters(prefix) if is_lazy(p)]:
+                raise ValueError(f"Parameter '{lazy[0]}' is still lazy. Call `fn` once first.")
         floats = {key for key, x in clean.items() if x.is_floating_point() and key != mask_key}
         # Some inputs may not require grad: TorchRL refuses that of a stored log-prob, for one.
         self.differentiated = floats
@@ -39,9 +43,12 @@ class Trial:
             key: x.detach().requires_grad_(key in wanted)
             for key, x in (self.clean | replacements).items()
         }
-        names = {id(x): f"input '{'/'.join(key)}'" for key, x in sources.items()}
-        for prefix, module in self.modules.items():
-            names |= {id(p): f"parameter '{name}'" for name, p in module.named_parameters(prefix)}
+        parameters = {
+            f"parameter '{name}'": x
+            for prefix, module in self.modules.items()
+            for name, x in module.named_parameters(prefix)
+        }
+        named = {f"input '{'/'.join(key)}'": x for key, x in sources.items()} | parameters
 
         with _same_randomness(), _restoring(self.modules), torch.enable_grad():
             passed = {key: x.clone() for key, x in sources.items()}
@@ -49,7 +56,10 @@ class Trial:
             outputs = _news("output", self.fn(data), passed)
             if not outputs:
                 raise ValueError("`fn` must return a tensor or a number to compare, found none.")
-            results = outputs | _gradients(list(outputs.values()), names)
+            results = outputs | _gradients(list(outputs.values()), named)
+            # `fn` may have gone backward itself, or taken a step.
+            results |= {f"the .grad of {k}": x.grad for k, x in named.items() if x.grad is not None}
+            results |= parameters
             if isinstance(self.fn, LossModule):
                 results |= _news("written entry", data, passed)
             for prefix, module in self.modules.items():
@@ -74,10 +84,20 @@ def tensors_in(
     elif isinstance(value, Mapping | tuple | list):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, key + _as_key(name), with_numbers)
+    elif _is_record(value):
+        yield from tensors_in(_fields(value), key, with_numbers)
     elif with_numbers and isinstance(value, numbers.Real):
         yield key, torch.tensor(float(value), dtype=torch.float64)
     elif with_numbers and hasattr(value, "__array__"):
         yield key, torch.as_tensor(value)
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def _as_key(name: Any) -> Key:
@@ -89,13 +109,16 @@ def _with_tensors(value: Any, tensors: dict[Key, Tensor], key: Key = ()) -> Any:
     if isinstance(value, Tensor):
         return tensors[key]
     if is_tensor_collection(value):
-        value = value.copy()
+        value = value.contiguous().copy()  # a lazy stack gives a new tensor at every read
         for inner, _ in list(tensors_in(value)):
             value.set(inner, tensors[key + inner])
     elif isinstance(value, Mapping):
         return {name: _with_tensors(x, tensors, key + _as_key(name)) for name, x in value.items()}
     elif isinstance(value, tuple | list):
-        return [_with_tensors(x, tensors, key + _as_key(index)) for index, x in enumerate(value)]
+        items = [_with_tensors(x, tensors, key + _as_key(index)) for index, x in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)  # a named tuple has _make
+    elif _is_record(value):
+        return dataclasses.replace(value, **_with_tensors(_fields(value), tensors, key))
     return value
 
 
@@ -108,7 +131,7 @@ def _news(kind: str, value: Any, passed: dict[Key, Tensor]) -> dict[str, Tensor]
     }
 
 
-def _gradients(outputs: list[Tensor], names: dict[int, str]) -> dict[str, Tensor]:
+def _gradients(outputs: list[Tensor], known: dict[str, Tensor]) -> dict[str, Tensor]:
     outputs = [x for x in outputs if x.requires_grad]
     if not outputs:
         return {}
@@ -116,8 +139,17 @@ def _gradients(outputs: list[Tensor], names: dict[int, str]) -> dict[str, Tensor
     generator = torch.Generator().manual_seed(0)
     weights = [(torch.rand(x.shape, generator=generator) + 0.5).to(x) for x in outputs]
     sources = _graph_leaves(outputs)
-    grads = torch.autograd.grad(outputs, sources, weights, retain_graph=True, allow_unused=True)
-    named = {}
+    try:
+        grads = torch.autograd.grad(outputs, sources, weights, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        # As a RuntimeError it would pass for an input that cannot be differentiated.
+        if "use_reentrant" in str(error) or "a second time" in str(error):
+            raise ValueError(
+                "The audit cannot differentiate what `fn` returns. Checkpoint with "
+                "use_reentrant=False, and if `fn` calls backward(), detach its outputs."
+            ) from error
+        raise
+    names, named = {id(x): name for name, x in known.items()}, {}
     for index, (source, grad) in enumerate(zip(sources, grads, strict=True)):
         name = names.get(id(source), f"parameter {index}, of shape {tuple(source.shape)}")
         named[f"the gradient of {name}"] = torch.zeros_like(source) if grad is None else grad
@@ -137,17 +169,6 @@ def _graph_leaves(outputs: list[Tensor]) -> list[Tensor]:
     return found
 
 
-def _modules_of(fn: Any) -> dict[str, nn.Module]:
-    """The modules that `fn` is, is bound to or closes over, by the prefix of their names."""
-    near = {"": getattr(fn, "__self__", fn)}
-    if isinstance(fn, functools.partial):
-        near = _modules_of(fn.func) | {f"args.{i}": x for i, x in enumerate(fn.args)} | fn.keywords
-    elif inspect.isfunction(fn):
-        variables = inspect.getclosurevars(fn)
-        near = {**variables.globals, **variables.nonlocals}
-    return {name: value for name, value in near.items() if isinstance(value, nn.Module)}
-
-
 @contextlib.contextmanager
 def _restoring(modules: dict[str, nn.Module]) -> Iterator[None]:
     parts = [part for module in modules.values() for part in module.modules()]
@@ -159,7 +180,7 @@ def _restoring(modules: dict[str, nn.Module]) -> Iterator[None]:
     ]
     for x, _, grad in saved:
         if grad is not None:
-            x.grad = grad.clone()
+            x.grad = None
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,11 +48,11 @@ def find_leaks(
 
     Floats are filled with NaN, ±inf, huge and ordinary values, integers with ids in and out of
     range, and booleans with both values. Each run is compared exactly with a clean one: its
-    outputs, the gradients of all parameters and float inputs, the module's buffers, and what a
-    loss module writes back.
+    outputs, the gradients of all parameters and float inputs, the modules' parameters and buffers,
+    and what a loss module writes back.
 
     Every run starts from the same random state, on copies of the inputs. Afterwards that state is
-    as it was, and so are the modules that `fn` is, is bound to or closes over.
+    as it was, and so are the modules that `fn` is or refers to.
 
     Args:
         fn: Called as `fn(inputs)`. It returns tensors or numbers, alone or in containers.
@@ -63,6 +64,8 @@ def find_leaks(
         ValueError: If the audit could prove nothing: no position is masked, two clean runs
             differ, or a clean run is NaN and no leak explains it.
     """
+    if torch.is_inference_mode_enabled():
+        raise ValueError("The audit needs gradients. Call it outside torch.inference_mode().")
     given = dict(tensors_in(inputs))
     masked = _masked_positions(inputs, given, path(mask_key))
     # NaN that is there already would hide the effect of any other.
@@ -117,17 +120,37 @@ def _masked_positions(inputs: Any, given: dict[Key, Tensor], mask_key: Key) -> d
             f"{['/'.join(key) for key in given]}; found {'/'.join(mask_key)!r}."
         )
     keep = as_bool(given[mask_key])
-    positions = {}
+    positions, passed_over = {}, _foreign_arrays(inputs)
     for key, x in given.items():
-        fitted = _fit(keep, x, _shared_dims(inputs, mask_key, key, x))
+        shared_dims = _shared_dims(inputs, mask_key, key, x)
+        fitted = _fit(keep, x, shared_dims)
         if key != mask_key and fitted is not None and not fitted.expand_as(x).all():
             positions[key] = ~fitted
+        elif shared_dims is None and _clashes(keep, x):
+            passed_over.append(f"'{'/'.join(key)}' {tuple(x.shape)}")
+    if passed_over:
+        warnings.warn(
+            f"Not audited: {', '.join(passed_over)}. An input must be a torch.Tensor that lines up "
+            f"with the mask, {tuple(keep.shape)}. Shift both alike, or let `fn` close over it.",
+            stacklevel=3,
+        )
     if not positions:
         raise ValueError(
             f"The mask, of shape {tuple(keep.shape)}, masks no position of any input, so there is "
-            "nothing to audit. Pass a batch with some padding (0 means masked)."
+            "nothing to audit. Pass a padded batch (0 means masked) that lines up with it."
         )
     return positions
+
+
+def _foreign_arrays(inputs: Any) -> list[str]:
+    entries = () if is_tensor_collection(inputs) else inputs.items()
+    return [repr(name) for name, x in entries if isinstance(x, Tensor) != hasattr(x, "__array__")]
+
+
+def _clashes(keep: Tensor, x: Tensor) -> bool:
+    """Whether `x` has as many dimensions as the mask, and still cannot be lined up with it."""
+    differs = any(a != b and 1 not in (a, b) for a, b in zip(keep.shape, x.shape, strict=False))
+    return differs and x.ndim >= keep.ndim and not broadcasts_to(keep.shape, x.shape)
 
 
 def _shared_dims(inputs: Any, mask_key: Key, key: Key, x: Tensor) -> int | None:
