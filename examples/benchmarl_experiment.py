@@ -112,7 +112,7 @@ def build(settings: Settings, folder: str) -> Experiment:
     config.on_policy_collected_frames_per_batch = settings.frames_per_batch
     config.off_policy_collected_frames_per_batch = settings.frames_per_batch
     config.on_policy_n_minibatch_iters, config.on_policy_minibatch_size = 8, 500
-    config.off_policy_n_optimizer_steps = settings.frames_per_batch // 30
+    config.off_policy_n_optimizer_steps = max(1, settings.frames_per_batch // 30)
     config.off_policy_train_batch_size = 256
     config.prefer_continuous_actions = config.evaluation = config.create_json = False
     config.loggers, config.save_folder = [], folder

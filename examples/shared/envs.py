@@ -1,5 +1,6 @@
 """Gymnasium and Level-Based Foraging as batched TorchRL environments with action masks."""
 
+import sys
 from typing import Any
 
 import gymnasium
@@ -30,7 +31,10 @@ class GymBatch(EnvBase):
         self._declare_specs(count)
 
     def _declare_specs(self, count: int) -> None:
-        space, actions = self.envs[0].observation_space, int(self.envs[0].action_space.n)
+        space, choices = self.envs[0].observation_space, self.envs[0].action_space
+        if not isinstance(choices, gymnasium.spaces.Discrete):
+            sys.exit(f"--env needs discrete actions, as Taxi-v4 has; found {choices}.")
+        actions = int(choices.n)
         self.observation_spec = Composite(
             observation=Categorical(int(space.n), (count,))
             if isinstance(space, gymnasium.spaces.Discrete)
