@@ -35,7 +35,7 @@ def _both(
 
 
 COMPARISONS = (
-    _both("sac-cartpole", "discrete_sac --env CartPole-v1", CARTPOLE_MARGIN),
+    _both("sac-cartpole", "discrete_sac --env CartPole-v1", CARTPOLE_MARGIN, seeds=30),
     _both("ppo-cartpole", "ppo --env CartPole-v1", CARTPOLE_MARGIN),
     _both("ppo-taxi", "ppo --env Taxi-v4", TAXI_MARGIN),
     _both("sac-taxi", "discrete_sac --env Taxi-v4", TAXI_MARGIN, "--neg-inf=-1e9"),
@@ -44,7 +44,7 @@ COMPARISONS = (
             f"{algorithm}-{task}",
             f"benchmarl_experiment --algorithm {algorithm} --env {env}",
             margin,
-            seeds=5,
+            seeds=30 if (algorithm, task) == ("masac", "navigation") else 5,
         )
         for task, env, margin in (
             ("navigation", "navigation", NAVIGATION_MARGIN),
