@@ -11,8 +11,8 @@ import torch
 import discrete_sac
 import lock_step
 import return_curves
-import same_draws
 import sampling
+import shadow
 import speed
 import torchrl_safe
 from comparisons import COMPARISONS, Comparison
@@ -108,18 +108,17 @@ def test_the_lock_step_holds_and_can_fail(monkeypatch):
 
 
 @needs_new
-@pytest.mark.usefixtures("float64")
-def test_the_same_draws_give_the_same_curve_unless_the_loss_is_wrong(monkeypatch):
-    sizes = {"frames": 400, "frames_per_batch": 100, "random_frames": 100, "updates_per_batch": 10}
-    settings = dataclasses.replace(discrete_sac.CARTPOLE, hidden=(16,), lr=0.03, **sizes)
-    assert same_draws.main(settings) == 0
+def test_the_shadow_holds_and_can_fail(monkeypatch, tmp_path):
+    sizes = {"frames": 400, "frames_per_batch": 100, "random_frames": 100, "updates_per_batch": 30}
+    settings = dataclasses.replace(discrete_sac.CARTPOLE, hidden=(16,), out=tmp_path, **sizes)
+    assert shadow.main(settings) == 0
 
-    class Contrary(torchrl_safe.DiscreteSACLoss):
+    class SlightlyOff(torchrl_safe.DiscreteSACLoss):
         def forward(self, tensordict):
-            return super().forward(tensordict).neg()
+            return super().forward(tensordict) * 1.0001
 
-    monkeypatch.setattr(torchrl_safe, "DiscreteSACLoss", Contrary)
-    assert same_draws.main(settings) == 1
+    monkeypatch.setattr(torchrl_safe, "DiscreteSACLoss", SlightlyOff)
+    assert shadow.main(settings) == 1
 
 
 def test_the_sampling_check_holds_and_can_fail():

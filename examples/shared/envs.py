@@ -52,11 +52,7 @@ class GymBatch(EnvBase):
 
     def _observations(self) -> TensorDictBase:
         observations, masks = zip(*self.views, strict=True)
-        dtype = torch.get_default_dtype() if np.ndim(observations[0]) else torch.long  # as declared
-        entries = {
-            "observation": torch.as_tensor(np.array(observations), dtype=dtype),
-            "action_mask": np.array(masks, bool),
-        }
+        entries = {"observation": np.array(observations), "action_mask": np.array(masks, bool)}
         return TensorDict(entries, self.batch_size, device=self.device)
 
     def _restart(self, index: int) -> tuple[Any, dict]:
