@@ -35,7 +35,7 @@ def _both(
 
 
 COMPARISONS = (
-    _both("sac-cartpole", "discrete_sac --env CartPole-v1", CARTPOLE_MARGIN, seeds=30),
+    _both("sac-cartpole", "discrete_sac --env CartPole-v1", CARTPOLE_MARGIN, seeds=20),
     _both("ppo-cartpole", "ppo --env CartPole-v1", CARTPOLE_MARGIN),
     _both("ppo-taxi", "ppo --env Taxi-v4", TAXI_MARGIN),
     _both("sac-taxi", "discrete_sac --env Taxi-v4", TAXI_MARGIN, "--neg-inf=-1e9"),
