@@ -14,7 +14,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from ._trial import Key, Trial, tensors_in
-from .functional._checks import broadcasts_to
+from .functional._checks import broadcasts_to, sizes_clash
 from .functional._mask import as_bool
 from .objectives._validity import pad_right, path
 
@@ -144,12 +144,12 @@ def _masked_positions(inputs: Any, given: dict[Key, Tensor], mask_key: Key) -> d
 
 def _foreign_arrays(inputs: Any) -> list[str]:
     entries = () if is_tensor_collection(inputs) else inputs.items()
-    return [repr(name) for name, x in entries if isinstance(x, Tensor) != hasattr(x, "__array__")]
+    return [repr(k) for k, x in entries if hasattr(x, "__array__") and not isinstance(x, Tensor)]
 
 
 def _clashes(keep: Tensor, x: Tensor) -> bool:
     """Whether `x` has as many dimensions as the mask, and still cannot be lined up with it."""
-    differs = any(a != b and 1 not in (a, b) for a, b in zip(keep.shape, x.shape, strict=False))
+    differs = sizes_clash(keep.shape, x.shape)
     return differs and x.ndim >= keep.ndim and not broadcasts_to(keep.shape, x.shape)
 
 

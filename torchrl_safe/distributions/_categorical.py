@@ -17,6 +17,7 @@ from ..functional._checks import (
     check_broadcast,
     check_choice,
     check_tensor,
+    sizes_clash,
 )
 from ..functional._logits import (
     VANISHING,
@@ -240,8 +241,7 @@ class MaskedCategorical(modules.MaskedCategorical):
         return slots, listed.gather(-1, slots) != actions
 
     def _broadcast_with(self, actions: Tensor) -> torch.Size:
-        sizes = zip(actions.shape[::-1], self._batch_shape[::-1], strict=False)
-        if any(a != b and a != 1 and b != 1 for a, b in sizes):
+        if sizes_clash(actions.shape[::-1], self._batch_shape[::-1]):
             raise ValueError(
                 f"Actions of shape {tuple(actions.shape)} do not fit the distribution's batch "
                 f"shape, {tuple(self._batch_shape)}. Indices need MaskedCategorical, and one-hot "

@@ -46,6 +46,11 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     )
 
 
+def sizes_clash(left: Sequence[int], right: Sequence[int]) -> bool:
+    """Whether, paired from the front, two sizes differ and neither is 1."""
+    return any(a != b and a != 1 and b != 1 for a, b in zip(left, right, strict=False))
+
+
 def check_broadcast(name: str, value: Tensor, shape: Sequence[int], data: str) -> None:
     if value.shape != shape and not broadcasts_to(value.shape, shape):
         raise ValueError(

@@ -118,11 +118,7 @@ class MaskedEstimator(MaskedModule):
     def _cleared(self, data: TensorDictBase, valid: Validity, keys: list[Any]) -> TensorDictBase:
         """Also zero a terminal state's NaN. Its finite entries stay, since its value is written."""
         inputs = valid.clear_inputs(data, keys, self.value_network)
-        end_key = path("next", self.tensor_keys.terminated)
-        if data.get(end_key, None) is None:
-            end_key = path("next", self.tensor_keys.done)
-        require(data, end_key, "done")
-        continuing = valid.within_entry(data, end_key, invert=True)
+        continuing = valid.continuing(data, self.tensor_keys)
         for key, leaf in leaves(inputs, keys):
             if key[0] == "next" and leaf.is_floating_point():
                 mask = continuing.over_input(data, key, leaf)

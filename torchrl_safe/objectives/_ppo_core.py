@@ -12,7 +12,7 @@ from tensordict.nn import CompositeDistribution, composite_lp_aggregate, dispatc
 from torch import Tensor
 from torchrl.objectives.utils import distance_loss
 
-from ..functional._checks import check_choice
+from ..functional._checks import check_choice, sizes_clash
 from ..functional._distributed import rows_of_all_ranks
 from ..functional._mask import Mask, widen
 from . import _compat
@@ -206,12 +206,11 @@ def _check_shapes(log_prob: Tensor, stored: Tensor, advantage: Tensor, batch_dim
             f"{tuple(log_prob.shape)}. Store it as the actor wrote it."
         )
     *leading, last = advantage.shape or (1,)
-    sizes = zip(leading, log_prob.shape, strict=False)
     is_shared = len(leading) < log_prob.ndim
     if (
         not batch_dims <= len(leading) <= log_prob.ndim
         or (is_shared and last != 1)
-        or any(a != b and a != 1 and b != 1 for a, b in sizes)
+        or sizes_clash(leading, log_prob.shape)
     ):
         raise ValueError(
             f"`advantage` has shape {tuple(advantage.shape)}, but log-probs of shape "

@@ -182,12 +182,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     @torch.no_grad()
     def _target(self, data: TensorDictBase, valid: Validity, alpha: Tensor) -> Tensor:
-        keys = self.tensor_keys
-        end_key = path("next", keys.terminated)
-        if self.skip_done_states or data.get(end_key, None) is None:
-            end_key = path("next", keys.done)
-        require(data, end_key, "done")
-        continuing = valid.within_entry(data, end_key, invert=True)
+        continuing = valid.continuing(data, self.tensor_keys, stop_at_done=self.skip_done_states)
         _, dist, q = self._evaluate(data.get("next"), continuing, self.target_qvalue_network_params)
         next_value = continuing.clear(_soft_value(dist, q, alpha)[0]).unsqueeze(-1)
 

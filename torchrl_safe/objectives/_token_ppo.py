@@ -23,7 +23,7 @@ from ..functional._logits import temperature_divisor
 from ..functional._mask import Mask, widen
 from ..functional._tokens import check_aligned, check_token_mask
 from ._module import MaskedModule
-from ._validity import Validity, pad_right, require
+from ._validity import Validity, pad_right, require, with_ndim
 
 
 class TokenPPOLoss(MaskedModule, LossModule):
@@ -229,9 +229,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         if self.loss_mask_key in (None, "auto"):
             return mask
         weight = data.get(self.loss_mask_key)
-        if not weight.is_floating_point():
-            return mask
-        return mask * pad_right(weight.reshape(weight.shape[: mask.ndim]), mask.ndim)
+        return mask * with_ndim(weight, mask.ndim) if weight.is_floating_point() else mask
 
     def _advantage(self, data: TensorDictBase, like: Tensor, mask: Mask) -> Tensor:
         advantage = require(data, self.tensor_keys.advantage, "advantage").detach()

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
+from ..functional._checks import sizes_clash
 from ..functional._distributed import Group
 from ..functional._mask import Mask, as_bool
 
@@ -34,6 +35,11 @@ def require(data: TensorDictBase, key: NestedKey, role: str, remedy: str = "") -
 
 def pad_right(x: Tensor, ndim: int) -> Tensor:
     return x if x.ndim == ndim else x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
+def with_ndim(x: Tensor, ndim: int) -> Tensor:
+    """Add or drop trailing dimensions of size 1."""
+    return pad_right(x.reshape(x.shape[:ndim]), ndim)
 
 
 def previous(x: Tensor, dim: int) -> Tensor:
@@ -69,6 +75,14 @@ class Validity:
         in_group = keep.ndim > data.batch_dims and _parent(data, key).batch_dims >= keep.ndim
         return self.within(~keep if invert else keep, in_group)
 
+    def continuing(self, data: TensorDictBase, keys: Any, stop_at_done: bool = False) -> Validity:
+        """The steps that count and bootstrap. Without a `terminated` entry, `done` stands in."""
+        end_key = path("next", keys.terminated)
+        if stop_at_done or data.get(end_key, None) is None:
+            end_key = path("next", keys.done)
+        require(data, end_key, "done")
+        return self.within_entry(data, end_key, invert=True)
+
     def check_fits(self, decisions: torch.Size) -> None:
         """Refuse a mask with more than one entry for each of a policy's decisions."""
         if self.keep is not None and self.keep.ndim > len(decisions):
@@ -98,7 +112,7 @@ class Validity:
                     f"`priority_weight` has shape {tuple(weight.shape)}, but needs at most one "
                     f"entry for each entry of the loss, {tuple(loss.shape)}."
                 )
-            weight = pad_right(weight.reshape(weight.shape[: loss.ndim]), loss.ndim)
+            weight = with_ndim(weight, loss.ndim)
             mask = Mask(mask.keep, mask.clear(weight), self.group)
         if reduction == "none":
             return mask.weigh(loss)
@@ -187,7 +201,7 @@ def _parent(data: TensorDictBase, key: NestedKey) -> TensorDictBase:
 
 
 def _check_lined_up(keep: Tensor, shape: torch.Size) -> None:
-    if any(a != b and a != 1 and b != 1 for a, b in zip(keep.shape, shape, strict=False)):
+    if sizes_clash(keep.shape, shape):
         raise _misfit(keep, shape)
 
 
