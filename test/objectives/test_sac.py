@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointError, checkpoint
 from torchrl.objectives import SoftUpdate, ValueEstimators
 
@@ -436,8 +437,9 @@ class Checkpointed(nn.Sequential):
         return checkpoint(super().forward, x, use_reentrant=False)
 
 
-def test_a_checkpointed_critic_fails_as_loudly_as_in_torchrl():
-    critic = reads(Checkpointed(mlp(ACTIONS)), "observation", "action_value")
+@pytest.mark.parametrize("wrap", [Checkpointed, checkpoint_wrapper])
+def test_a_checkpointed_critic_fails_as_loudly_as_in_torchrl(wrap):
+    critic = reads(wrap(mlp(ACTIONS)), "observation", "action_value")
     for loss in pair(critic=critic):
         with pytest.raises(CheckpointError):
             results(loss, batch(loss.actor_network))

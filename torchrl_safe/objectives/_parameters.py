@@ -55,8 +55,9 @@ def is_plain(network: nn.Module) -> bool:
     """
     modules = [module for _, module in network.named_modules(remove_duplicate=False)]
     owners = [module for module in modules if module._parameters or module._buffers]
-    homes = {type(module).__module__.partition(".")[0] for module in modules}
-    return homes <= {"torch", "tensordict", "torchrl"} and len(set(owners)) == len(owners)
+    homes = ("torch.nn.", "tensordict.", "torchrl.")  # the rest of torch has a checkpoint wrapper
+    is_stock = all(type(module).__module__.startswith(homes) for module in modules)
+    return is_stock and len(set(owners)) == len(owners)
 
 
 def for_each_member(slots: list[Slot], run: Callable[[], Tensor]) -> Tensor:
