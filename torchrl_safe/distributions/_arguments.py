@@ -12,29 +12,32 @@ from ..functional._logits import default_floor
 from ..functional._mask import Mask
 
 
-def logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor]:
+def logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor, torch.Size]:
+    """The name of the one that was given, its values and their shape."""
     name, values = ("logits", logits) if probs is None else ("probs", probs)
     if values is None or (logits is not None and probs is not None):
         found = "neither" if values is None else "both"
         raise ValueError(f"Pass either `logits` or `probs`, found {found}.")
     check_floating(name, values)
-    if values.ndim == 0 or values.shape[-1] == 0:
+    shape = values.shape
+    if not shape or not shape[-1]:
         raise ValueError(
-            f"`{name}` needs a last dimension of one or more actions, "
-            f"found shape {tuple(values.shape)}."
+            f"`{name}` needs a last dimension of one or more actions, found shape {tuple(shape)}."
         )
-    return name, values
+    return name, values, shape
 
 
-def choose_floor(floor: float | None, neg_inf: float, values: Tensor) -> float:
+def choose_floor(
+    floor: float | None, neg_inf: float, num_actions: int, dtype: torch.dtype
+) -> float:
     if floor is None and neg_inf == -math.inf:
-        return default_floor(values.shape[-1])
+        return default_floor(num_actions)
     if floor is not None and neg_inf not in (floor, -math.inf):
         raise ValueError(f"Pass `floor` or `neg_inf`, found both: {floor} and {neg_inf}.")
     name, level = ("neg_inf", neg_inf) if floor is None else ("floor", floor)
     if not -math.inf < level < 0:
         raise ValueError(f"`{name}` must be a finite negative log-prob, found {level}.")
-    return max(float(level), torch.finfo(torch.promote_types(values.dtype, torch.float32)).min)
+    return max(float(level), torch.finfo(torch.promote_types(dtype, torch.float32)).min)
 
 
 def read_indices(

@@ -26,7 +26,6 @@ from ..functional._logits import (
     cool,
     draw,
     legal_scores,
-    temperature_divisor,
     zero_at_or_below,
 )
 from ..functional._mask import as_bool, widen
@@ -62,6 +61,10 @@ class MaskedCategorical(modules.MaskedCategorical):
 
     # The lazy values, which `expand` and pickling drop.
     _DERIVED = ("logits", "probs")
+    _event_shape = torch.Size()
+    # With `indices`, the action at each place of `probs`.
+    _actions: Tensor | None = None
+    _sparse_mask = False
 
     def __init__(
         self,
@@ -78,41 +81,40 @@ class MaskedCategorical(modules.MaskedCategorical):
         temperature: float = 1.0,
         validate_args: bool | None = False,
     ) -> None:
-        name, values = logits_or_probs(logits, probs)
+        name, values, shape = logits_or_probs(logits, probs)
         check_choice("padding_side", padding_side, ("left", "right"))
-        self.num_samples = values.shape[-1]
-        self.floor = choose_floor(floor, neg_inf, values)
+        self.num_samples = self._num_events = shape[-1]
+        self._input_dtype = values.dtype
+        self.floor = choose_floor(floor, neg_inf, self.num_samples, self._input_dtype)
         self.temperature = temperature
         self.neg_inf = neg_inf
         self.use_cross_entropy = use_cross_entropy
         self._padding_value = padding_value
         self._padding_side = padding_side
         self._validate_args = bool(validate_args)
-        self._input_dtype = values.dtype
 
         legal, actions = None, None
         if indices is not None:
             if mask is not None:
                 raise ValueError("Pass `mask` or `indices`, found both.")
-            actions, legal = read_indices(indices, padding_value, values.shape)
-            values = values.gather(-1, actions)
+            actions, legal = read_indices(indices, padding_value, shape)
+            values, self._num_events = values.gather(-1, actions), actions.shape[-1]
         elif mask is not None:
             legal = as_bool(mask)
-            check_broadcast("mask", mask, values.shape, f"`{name}`")
+            check_broadcast("mask", mask, shape, f"`{name}`")
         values = widen(values)
         if probs is not None:
             legal = values != 0 if legal is None else legal & (values != 0)
             values = torch.where(legal, values, 1).log()  # log(0) has an infinite slope
 
         scores, self.empty = legal_scores(values, legal)
-        self._scores = cool(scores, temperature_divisor(temperature))
+        self._scores = cool(scores, temperature)
         self._log_probs = self._scores.log_softmax(-1)
-        self._actions = None if actions is None else torch.where(self.empty[..., None], 0, actions)
-        self._mask = legal if indices is None else indices
-        self._sparse_mask = indices is not None
-        self._num_events = scores.shape[-1]
-        self._batch_shape = scores.shape[:-1]
-        self._event_shape = torch.Size()
+        self._batch_shape = self.empty.shape
+        self._mask = legal
+        if actions is not None:
+            self._actions = torch.where(self.empty[..., None], 0, actions)
+            self._mask, self._sparse_mask = indices, True
         if validate_args:
             self._validate_parameters(name)
 
@@ -144,7 +146,7 @@ class MaskedCategorical(modules.MaskedCategorical):
     @property
     def mode(self) -> Tensor:
         """The most likely action, the first of them in a tie."""
-        return self._encode(self._actions_at(best(self._scores)).squeeze(-1))
+        return self._encode(best(self._scores, self._actions))
 
     def sample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
         """Draw legal actions, in the shape `[*sample_shape, *batch_shape]`."""
@@ -152,18 +154,17 @@ class MaskedCategorical(modules.MaskedCategorical):
         if self.temperature == 0:
             mode = self.mode
             return mode.expand(shape + mode.shape).clone()
-        actions = self._actions_at(draw(self._scores, math.prod(shape)))
-        if not shape:
-            return self._encode(actions.squeeze(-1))
-        return self._encode(actions.movedim(-1, 0).contiguous().view(shape + self._batch_shape))
+        return self._encode(draw(self._scores, shape, self._actions))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Exact for a legal action, even below the floor; the floor for any other index."""
         check_tensor("value", value)
         actions = self._decode(value)
+        log_probs = self._log_probs
         if actions.shape != self._batch_shape:
-            actions = actions.expand(self._broadcast_with(actions))
-        log_prob, illegal = self._look_up(actions.unsqueeze(-1))
+            shape = self._broadcast_with(actions)
+            actions, log_probs = actions.expand(shape), log_probs.expand(*shape, -1)
+        log_prob, illegal = self._look_up(actions.unsqueeze(-1), log_probs)
         if self._validate_args and illegal.any():
             raise ValueError(
                 f"{int(illegal.sum())} of {illegal.numel()} actions are forbidden by their own "
@@ -171,14 +172,16 @@ class MaskedCategorical(modules.MaskedCategorical):
                 "belongs to the step at which the action was taken."
             )
         log_prob = log_prob.squeeze(-1)
-        if value.is_floating_point():  # the cast to an index would hide a NaN
+        if (
+            actions is not value and value.is_floating_point()
+        ):  # the cast to an index would hide a NaN
             is_finite = value.isfinite().all(-1) if self.support.event_dim else value.isfinite()
             log_prob = log_prob + torch.where(is_finite, 0, math.nan).to(log_prob.dtype)
         return log_prob
 
     def entropy(self) -> Tensor:
         """The entropy over the legal actions."""
-        return -(self.probs * at_least(self._log_probs, VANISHING)).sum(-1)
+        return (self.probs * self._finite_log_probs()).sum(-1).neg_()
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         actions = torch.arange(self.num_samples, device=self._scores.device)
@@ -206,39 +209,36 @@ class MaskedCategorical(modules.MaskedCategorical):
         return actions
 
     def _decode(self, value: Tensor) -> Tensor:
-        return value.long()
+        return value if value.dtype == torch.int64 else value.long()
 
-    def _actions_at(self, slots: Tensor) -> Tensor:
-        return slots if self._actions is None else self._actions.gather(-1, slots)
+    def _finite_log_probs(self) -> Tensor:
+        """Exact wherever `probs` is not 0, so their product is exact everywhere."""
+        return at_least(self._log_probs, VANISHING)
 
     def _only_legal(self, values: Tensor) -> Tensor:
         """Zero the illegal entries of values that are laid out like `probs`."""
         return zero_at_or_below(values, self._scores.detach().to(values.dtype), -math.inf)
 
-    def _look_up(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probs of `[..., m]` actions, and which of them are illegal."""
-        slots, absent = self._find(actions)
-        log_probs = self._log_probs
-        if slots.shape[:-1] != self._batch_shape:
-            log_probs = log_probs.expand(*slots.shape[:-1], -1)
+    def _look_up(self, actions: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Read `[..., m]` actions from `_log_probs`, expanded to them; say which are illegal."""
+        if self._actions is None:
+            found = slots = actions.clamp(0, self.num_samples - 1)
+        else:
+            slots, found = self._search(actions, self._actions)
         log_prob = log_probs.gather(-1, slots)
-        illegal = absent | log_prob.isneginf()
+        illegal = log_prob.isneginf().logical_or_(found.ne(actions))
         return log_prob.masked_fill_(illegal, self.floor), illegal
 
-    def _find(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Where each action sits in `probs`, and whether it is absent from there."""
-        if self._actions is None:
-            slots = actions.clamp(0, self.num_samples - 1)
-            return slots, slots != actions
-        listed = torch.where(self._scores.isneginf(), -1, self._actions)
-        listed = listed.expand(*actions.shape[:-1], -1)
+    def _search(self, actions: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each action would sit among the listed ones, and which one does sit there."""
+        listed = torch.where(self._scores.isneginf(), -1, listed).expand(*actions.shape[:-1], -1)
         if actions.shape[-1] == 1:
             slots = (listed == actions).view(torch.uint8).argmax(-1, True)
         else:
             ranked, order = listed.contiguous().sort(-1)
             ranks = torch.searchsorted(ranked, actions.contiguous())
             slots = order.gather(-1, ranks.clamp_max(self._num_events - 1))
-        return slots, listed.gather(-1, slots) != actions
+        return slots, listed.gather(-1, slots)
 
     def _broadcast_with(self, actions: Tensor) -> torch.Size:
         if sizes_clash(actions.shape[::-1], self._batch_shape[::-1]):

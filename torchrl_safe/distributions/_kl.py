@@ -26,7 +26,7 @@ def masked_kl(left: Categorical, right: Categorical) -> Tensor:
     actions = p._actions
     if actions is None:
         actions = torch.arange(p.num_samples, device=p.probs.device)
-    log_q, _ = q._look_up(actions.expand(*batch, -1))
+    log_q, _ = q._look_up(actions.expand(*batch, -1), q._log_probs.expand(*batch, -1))
     # Where p has no mass the gap is -inf, or large enough to overflow in the backward pass.
     gap = zero_at_or_below(p._log_probs - log_q, p.probs.detach(), 0)
     return (p.probs * gap).sum(-1)

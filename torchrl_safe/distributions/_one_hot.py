@@ -69,7 +69,7 @@ class MaskedOneHotCategorical(MaskedCategorical, modules.MaskedOneHotCategorical
         else:
             noisy = self._log_probs + _gumbel(shape + self.param_shape, self._scores)
             soft = self._spread(noisy.softmax(-1))
-            hard = self._encode(best(soft).squeeze(-1))
+            hard = self._encode(best(soft))
         return (hard + (soft - soft.detach())).to(self._input_dtype)
 
     def _spread(self, listed: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def check_floating(name: str, value: Tensor) -> None:
-    check_tensor(name, value)
-    if not value.is_floating_point():
+    if not (isinstance(value, Tensor) and value.dtype.is_floating_point):
+        check_tensor(name, value)
         raise TypeError(f"`{name}` must have a floating-point dtype, found {value.dtype}.")
 
 

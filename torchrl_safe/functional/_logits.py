@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ._checks import assert_async, check_non_negative
+from ._mask import select
 
 # exp and exp2 of this are exactly 0 in every dtype, and a product with it cannot overflow.
 VANISHING = -2000.0
 # Up to this many entries, one `where` is quicker than the four kernels that do not branch.
 _FEW = 4096
+_USUAL_FLOOR = math.log(1e-8)
 _UNDRAWABLE = (
     "A legal action has a logit of NaN or +inf (or a NaN, infinite or negative prob), so no action "
     "can be chosen. Check the network's output, and that non-zero in `mask` means legal."
@@ -24,7 +26,7 @@ _UNDRAWABLE = (
 
 def default_floor(num_actions: int) -> float:
     """Low enough that all the floored actions together add less than 1e-6 of mass."""
-    return math.log(min(1e-8, 1e-6 / num_actions))
+    return _USUAL_FLOOR if num_actions <= 100 else math.log(1e-6 / num_actions)
 
 
 def temperature_divisor(temperature: float) -> float:
@@ -53,44 +55,50 @@ def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
     """Scores, and which rows had no legal action. In those, action 0 has been made legal."""
     if legal is None:
         scores = logits.clone()
-    elif torch.compiler.is_compiling() or logits.numel() <= _FEW or not logits.is_cpu:
-        scores = torch.where(legal, logits, -math.inf)
+    elif logits.numel() <= _FEW or not logits.is_cpu or torch.compiler.is_compiling():
+        scores = select(legal, logits, -math.inf)
     else:
         gate = legal.view(torch.uint8).to(logits.dtype)  # a cast from bool is not vectorised
         # (gate - 1) / gate is 0 for a legal action and -inf for an illegal one.
         scores = torch.addcdiv(zero_at_or_below(logits, gate, 0), gate - 1, gate)
     # Autograd need not know: a softmax over one action passes no gradient back.
-    values = scores.detach()
+    values = scores.detach() if scores.requires_grad else scores
     empty = values.amax(-1).isneginf()
     values.select(-1, 0).masked_fill_(empty, 0)
     return scores, empty
 
 
-def cool(scores: Tensor, divisor: float) -> Tensor:
+def cool(scores: Tensor, temperature: float) -> Tensor:
     """Divide by the temperature. Subtracting the top first stops a large logit reaching +inf."""
+    divisor = temperature_divisor(temperature)
     return scores if divisor == 1 else (scores - scores.detach().amax(-1, True)) / divisor
 
 
-def best(scores: Tensor) -> Tensor:
-    """The `[..., 1]` index of each row's first largest score."""
+def best(scores: Tensor, actions: Tensor | None = None) -> Tensor:
+    """The index of each row's first largest score, or the entry of `actions` there."""
     top, index = scores.detach().max(-1, True)
     assert_async(top < math.inf, _UNDRAWABLE)
-    return index
+    return (index if actions is None else actions.gather(-1, index)).squeeze(-1)
 
 
-def draw(scores: Tensor, count: int) -> Tensor:
-    """Sample `[..., count]` indices.
+def draw(scores: Tensor, shape: tuple[int, ...], actions: Tensor | None) -> Tensor:
+    """Sample `[*shape, ...]` indices, or the entries of `actions` at them.
 
     Asked for two or more, `multinomial` inverts the CDF. For one it draws noise for every action,
     which is far slower. In float32 the CDF would be too coarse for a large vocabulary.
     """
-    probs = scores.detach().softmax(-1).double()
-    rows = probs if probs.ndim == 2 else probs.reshape(-1, probs.shape[-1])
+    probs, count = scores.softmax(-1).double(), math.prod(shape)
+    rows = probs if probs.ndim <= 2 else probs.flatten(0, -2)
     try:
-        drawn = torch.multinomial(rows, max(count, 2), True)
+        drawn = torch.multinomial(rows, count if count > 1 else 2, True)
     except RuntimeError as error:
         if "invalid multinomial" not in str(error):
             raise
         raise RuntimeError(_UNDRAWABLE) from None
-    drawn = drawn.narrow_copy(1, 0, count)
-    return drawn if probs.ndim == 2 else drawn.view(*probs.shape[:-1], count)
+    if rows is not probs:
+        drawn = drawn.view(*probs.shape[:-1], drawn.shape[-1])
+    if actions is not None:
+        drawn = actions.gather(-1, drawn)
+    if not shape:
+        return drawn.select(-1, 0).contiguous()
+    return drawn.movedim(-1, 0).narrow_copy(0, 0, count).reshape(shape + probs.shape[:-1])

@@ -23,15 +23,19 @@ def find_slots(module: nn.Module, params: TensorDictBase) -> list[Slot] | None:
     """None under compilation, or if a module has a way of its own to store its tensors."""
     if torch.compiler.is_compiling() or not isinstance(params, nn.Module):
         return None
-    slots = []
+    slots, last = [], None
     for dotted, value in (params._parameters | params._buffers).items():
-        *parents, name = dotted.split(".")
-        owner: Any = module
-        for parent in parents:
-            if (owner := owner._modules.get(parent)) is None:
+        place, _, name = dotted.rpartition(".")
+        if place != last:
+            owner: Any = module
+            for parent in place.split(".") if place else ():
+                if (owner := owner._modules.get(parent)) is None:
+                    return None
+            if type(owner).__setattr__ is not nn.Module.__setattr__:
                 return None
-        home = owner._parameters if name in owner._parameters else owner._buffers
-        if name not in home or type(owner).__setattr__ is not nn.Module.__setattr__:
+            last, parameters = place, owner._parameters
+        home = parameters if name in parameters else owner._buffers
+        if name not in home:
             return None
         slots.append((home, name, value))
     return slots

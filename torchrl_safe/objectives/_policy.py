@@ -21,18 +21,18 @@ from ._validity import Validity, leaves, path, require
 
 
 class Head:
-    """One action's distribution. Its log-prob and KL are 0 where it does not act."""
+    """One action's distribution. Its log-prob, entropy and KL are 0 where it does not act."""
 
     def __init__(self, dist: Any, valid: Validity) -> None:
         base = dist.base_dist if isinstance(dist, Independent) else dist
         self.is_masked = isinstance(base, modules.MaskedCategorical)
         self.joint_dims = 0
+        self.valid = self.acting = valid
         if self.is_masked:
             self.joint_dims = len(base.batch_shape) - len(dist.batch_shape)
             dist = as_masked(base)
-            valid = valid.within(~dist.empty)
+            self.acting = valid.within(~dist.empty)
         self.dist = dist
-        self.acting = valid
 
     def log_prob(self, action: Tensor) -> Tensor:
         # Ours takes any index, unless it is asked to validate.
@@ -45,7 +45,7 @@ class Head:
             entropy = self.dist.entropy()
         except NotImplementedError:
             entropy = -sample_with_log_prob(self.dist, samples, self.dist.has_rsample)[1].mean(0)
-        return entropy
+        return self.valid.clear(entropy)  # with no legal action it is 0 already
 
     def kl_from(self, old: Head, samples: int) -> Tensor:
         # Calling ours directly spares torch.compile the registry's dispatch.
@@ -114,8 +114,6 @@ class Policy:
     def entropy(self, samples: int) -> tuple[Tensor, TensorDictBase | None]:
         """The total, and each head's own if the policy reports them one by one."""
         each = {key: head.entropy(samples) for key, head in self.heads.items()}
-        if self.is_composite:
-            each = {key: self.heads[key].acting.clear(entropy) for key, entropy in each.items()}
         total = self._total(list(each.values()))
         if not self.is_composite or composite_lp_aggregate():
             return total, None
@@ -126,6 +124,11 @@ class Policy:
         return self._total([h.kl_from(old.heads[key], samples) for key, h in self.heads.items()])
 
     def _total(self, terms: list[Tensor]) -> Tensor:
+        total = self._sum(terms)
+        # A head that agents share is broadcast to those that are masked.
+        return total if len(terms) == 1 else self.acting.clear(total)
+
+    def _sum(self, terms: list[Tensor]) -> Tensor:
         folded = [x.flatten(self.ndim).sum(-1) if x.ndim > self.ndim else x for x in terms]
         return functools.reduce(operator.add, folded)
 
@@ -136,7 +139,7 @@ class Policy:
         if not all(head.is_masked for head in heads):
             return valid
         # The totals of booleans are counts.
-        count = self._total([head.acting.keep.long() for head in heads])  # type: ignore[union-attr]
+        count = self._sum([head.acting.keep.long() for head in heads])  # type: ignore[union-attr]
         return Validity(count > 0, valid.group)
 
 

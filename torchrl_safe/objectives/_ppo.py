@@ -37,30 +37,33 @@ class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):
     Where the clip is active the gradient is 0, even if the ratio has overflowed.
     """
 
+    forward = PPOCore.forward  # TorchRL would wrap an inherited one a second time
+
     def _surrogate(self, update: Update) -> Surrogate:
         below, above = _compat.clip_range(self)
-        low, high = (-below).log1p(), above.log1p()
-        log_ratio = clip_pessimistically(update.log_ratio, update.advantage, low, high)
-        gain = update.corrected(log_ratio).exp() * update.advantage
-
         fixed = update.log_ratio.detach()
-        to_average = {"clip_fraction": fixed.clamp(low, high) != fixed}
+        clamped = fixed.clamp((-below).log1p(), above.log1p())
+        log_ratio = clip_pessimistically(
+            update.per_objective(update.log_ratio), update.per_objective(clamped), update.advantage
+        )
+
+        to_average = {"clip_fraction": (clamped != fixed).to(fixed.dtype)}
         fixed = update.corrected(fixed)
         if _compat.REPORTS_RATIOS:
             to_average["mean_ratio"] = fixed.exp()
         metrics = self._ratio_metrics(fixed, update.policy.acting.over(fixed))
-        return Surrogate(gain, metrics, to_average)
+        return Surrogate(update.cost(log_ratio), metrics, to_average)
 
     def _ratio_metrics(self, log_ratio: Tensor, mask: Mask) -> dict[str, Tensor]:
         """Kish's effective sample size along the first dimension, as a share, and the top ratio."""
         top = mask.max(log_ratio, 0)
-        weight = (log_ratio - top).exp()
-        squares = mask.sum(weight.square(), 0) * mask.count(weight, 0)
-        ess = divide_or_zero(mask.sum(weight, 0).square(), squares).squeeze(-1)
+        weight = mask.clear((log_ratio - top).exp())
+        total, squares = mask.total(weight, 0), mask.total(weight * weight, 0)
+        ess = divide_or_zero(total * total, squares * mask.count(weight, 0))
         if not _compat.REPORTS_RATIOS:
             reduced = {"mean": Mask(ess != 0).mean(ess), "sum": ess.sum(), "none": ess.squeeze()}
             return {"ESS": reduced[self.reduction]}
-        return {"ESS": ess, "max_ratio": top.max().exp()}
+        return {"ESS": ess, "max_ratio": (top.max() if top.ndim else top).exp()}
 
 
 class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
@@ -71,14 +74,14 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
     """
 
     def _surrogate(self, update: Update) -> Surrogate:
-        gain = super()._surrogate(update).gain
         old = update.proximal or self._stored_policy(update)
-        kl = update.policy.kl_from(old, self.samples_mc_kl).unsqueeze(-1)
+        kl = update.policy.kl_from(old, self.samples_mc_kl)
         fixed, beta = kl.detach(), self.beta.clone()
         self._adapt(fixed, update.policy.acting.over(kl))
         # As in TorchRL, the loss is reported at the old beta and its gradient taken at the new.
         penalty = beta * fixed + self.beta.clone() * (kl - fixed)
-        return Surrogate(gain - penalty, {"kl": fixed}, {})
+        loss = update.cost(update.log_ratio) + update.per_objective(penalty)
+        return Surrogate(loss, {"kl": fixed.unsqueeze(-1)}, {})
 
     def _stored_policy(self, update: Update) -> Policy:
         """The collector's distribution. Padding gets the new parameters: a scale can't be 0."""

@@ -19,27 +19,38 @@ from . import _compat
 from ._loss import MaskedLoss
 from ._parameters import holding
 from ._policy import Policy
-from ._validity import Validity, require
+from ._validity import Validity, pad_right, require
+
+_ADVANTAGE_EPS = 1e-6
 
 
 class Update(NamedTuple):
-    """What a surrogate objective is made of. The tensors are `[..., 1]`, and hold no poison."""
+    """What a surrogate objective is made of. The tensors are 0 where masked."""
 
     policy: Policy
     proximal: Policy | None  # the delayed actor's, if there is one
     valid: Validity
-    advantage: Tensor
+    advantage: Tensor  # broadcasts with the ratios, after a last dimension of objectives, if any
     log_ratio: Tensor  # current policy over proximal policy
     log_correction: Tensor | None  # proximal policy over behaviour policy
     stored: TensorDictBase  # as the caller gave it
     current: TensorDictBase  # with the actor's outputs
 
     def corrected(self, log_ratio: Tensor) -> Tensor:
-        return log_ratio if self.log_correction is None else log_ratio + self.log_correction
+        if self.log_correction is None:
+            return log_ratio
+        return log_ratio + pad_right(self.log_correction, log_ratio.ndim)
+
+    def cost(self, log_ratio: Tensor) -> Tensor:
+        """`-ratio * advantage`."""
+        return self.per_objective(self.corrected(log_ratio)).exp() * -self.advantage
+
+    def per_objective(self, x: Tensor) -> Tensor:
+        return pad_right(x, self.advantage.ndim)
 
 
 class Surrogate(NamedTuple):
-    gain: Tensor  # at each position
+    loss: Tensor  # at each position
     metrics: dict[str, Any]
     to_average: dict[str, Tensor]  # further metrics, still at each position
 
@@ -58,20 +69,26 @@ class PPOCore(MaskedLoss):
         update = self._prepare(tensordict)
         acting = update.policy.acting
 
-        gain, out, to_average = self._surrogate(update)
-        out["loss_objective"] = self._reduce(-gain, acting)
-        to_average["kl_approx"] = -update.log_ratio
+        loss, out, to_average = self._surrogate(update)
+        if update.advantage.shape != update.log_ratio.shape:
+            loss = acting.clear(loss)  # broadcasting has filled masked places
+        out["loss_objective"] = acting.reduce(loss, self.reduction)
+        to_average["kl_approx"] = -update.log_ratio.detach()
         if self.entropy_bonus:
-            total, each = update.policy.entropy(self.samples_mc_entropy)
-            entropy = to_average["entropy"] = total.unsqueeze(-1)
+            entropy, each = update.policy.entropy(self.samples_mc_entropy)
+            to_average["entropy"] = entropy
             if each is not None:
                 out["composite_entropy"] = each.detach().unsqueeze(-1)
-                entropy = entropy if self._entropy_coeff_map is None else each.unsqueeze(-1)
-            out["loss_entropy"] = self._reduce(self._weighted_loss_entropy(entropy), acting)
+            if each is None or self._entropy_coeff_map is None:
+                loss = self._weighted_loss_entropy(entropy)
+            else:
+                loss = acting.clear(self._weighted_loss_entropy(each.unsqueeze(-1))).squeeze(-1)
+            out["loss_entropy"] = acting.reduce(loss, self.reduction)
         out |= acting.over(update.log_ratio).means(to_average)
         if self._has_critic:
             loss, clip_fraction, explained = self.loss_critic(update.current)
-            out["loss_critic"] = self._reduce(loss, update.valid)
+            loss = update.valid.reduce(update.valid.clear(loss), self.reduction)
+            out["loss_critic"] = loss.squeeze(-1) if loss.ndim else loss
             if clip_fraction is not None:
                 out["value_clip_fraction"] = clip_fraction
             if explained is not None:
@@ -114,7 +131,7 @@ class PPOCore(MaskedLoss):
         )
 
     def _surrogate(self, update: Update) -> Surrogate:
-        return Surrogate(update.corrected(update.log_ratio).exp() * update.advantage, {}, {})
+        return Surrogate(update.cost(update.log_ratio), {}, {})
 
     def _prepare(self, stored: TensorDictBase) -> Update:
         keys, data = self.tensor_keys, stored
@@ -134,8 +151,8 @@ class PPOCore(MaskedLoss):
         behaviour = policy.stored_log_prob(data, self._log_prob_keys())
         _check_shapes(log_prob, behaviour, advantage, data.batch_dims)
         anchor = behaviour if proximal is None else proximal.log_prob(data)
-        log_ratio = widen(log_prob - anchor).unsqueeze(-1)
-        log_correction = None if proximal is None else (anchor - behaviour).unsqueeze(-1)
+        log_ratio = widen(log_prob - anchor)
+        log_correction = None if proximal is None else anchor - behaviour
         if self.max_importance_ratio is not None:
             room = self.max_importance_ratio.log() - log_ratio.detach()
             log_correction = room.clamp_max(0 if log_correction is None else log_correction)
@@ -143,8 +160,8 @@ class PPOCore(MaskedLoss):
         if self.advantage_norm is not None and is_fresh and self.training:
             _update_with_valid(self.advantage_norm, data.get(keys.value_target), valid)
         advantage = self._normalized(advantage, policy.acting)
-        while advantage.ndim < log_ratio.ndim:
-            advantage = advantage.unsqueeze(-2)
+        if advantage.ndim < log_ratio.ndim:
+            advantage = pad_right(advantage, log_ratio.ndim)
         return Update(
             policy, proximal, valid, advantage, log_ratio, log_correction, stored, current
         )
@@ -175,11 +192,18 @@ class PPOCore(MaskedLoss):
         return keys if isinstance(keys, list) else [keys]
 
     def _normalized(self, advantage: Tensor, acting: Validity) -> Tensor:
-        mask = acting.over(advantage)
+        """Cleared, and without a last dimension of size 1."""
         if self.advantage_norm is not None:
-            return mask.clear(advantage) / self.advantage_norm.scale()
-        if not self.normalize_advantage:
-            return mask.clear(advantage)
+            return (acting.clear(advantage) / self.advantage_norm.scale()).squeeze(-1)
+        if self.normalize_advantage and self.normalize_advantage_exclude_dims:
+            return self._normalized_apart(advantage, acting.over(advantage)).squeeze(-1)
+        advantage = advantage.squeeze(-1)
+        mask = acting.over(advantage)
+        if self.normalize_advantage:
+            return mask.normalize(advantage, None, _ADVANTAGE_EPS)
+        return mask.clear(advantage)
+
+    def _normalized_apart(self, advantage: Tensor, mask: Mask) -> Tensor:
         excluded, ndim = self.normalize_advantage_exclude_dims, advantage.ndim
         if not all(-ndim <= dim < ndim for dim in excluded):
             raise ValueError(
@@ -192,11 +216,7 @@ class PPOCore(MaskedLoss):
                 "`normalize_advantage_exclude_dims` leaves nothing to normalise over.", stacklevel=2
             )
             return mask.clear(advantage)
-        return mask.normalize(advantage, dims if excluded else None, eps=1e-6)
-
-    def _reduce(self, loss: Tensor, valid: Validity) -> Tensor:
-        loss = valid.reduce(loss, self.reduction)
-        return loss.squeeze(-1) if loss.ndim else loss
+        return mask.normalize(advantage, dims, _ADVANTAGE_EPS)
 
 
 def _check_shapes(log_prob: Tensor, stored: Tensor, advantage: Tensor, batch_dims: int) -> None:

@@ -53,17 +53,17 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         acting = valid.within(~dist.empty)
 
         loss_qvalue, td_error = self._critic_terms(tensordict, valid, acting, dist, q, alpha)
-        soft_value, entropy = _soft_value(dist, self._frozen(q, inputs), alpha)
-        entropy = entropy.detach()
-        loss_alpha = self.log_alpha * (entropy - self._entropy_target(dist))
+        loss_actor = acting.clear(_soft_cost(dist, self._frozen(q, inputs), alpha))
+        entropy = valid.clear(dist.entropy().detach())
+        loss_alpha = self.log_alpha * acting.clear(entropy - self._entropy_target(dist))
 
         tensordict.set(self.tensor_keys.priority, td_error)
         losses = {
-            "loss_actor": acting.reduce(-soft_value, self.reduction, weight),
+            "loss_actor": acting.reduce(loss_actor, self.reduction, weight),
             "loss_qvalue": valid.reduce(loss_qvalue, self.reduction, weight),
             "loss_alpha": acting.reduce(loss_alpha, self.reduction, weight),
         }
-        scalars = {"alpha": alpha, "entropy": acting.mean(entropy)}
+        scalars = {"alpha": alpha, "entropy": acting.reduce(entropy, "mean")}
         if self.reduction != "none":
             return TensorDict(losses | scalars, [])
         out = TensorDict(losses, tensordict.batch_size)
@@ -77,9 +77,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         valid = self._validity(tensordict)
         _, dist, q = self._evaluate(tensordict, valid, self._cached_detached_qvalue_params)
         acting, weight = valid.within(~dist.empty), self._maybe_get_priority_weight(tensordict)
-        soft_value, entropy = _soft_value(dist, q, self._alpha)
-        loss = acting.reduce(-soft_value, self.reduction, weight)
-        return loss, {"log_prob": acting.clear(-entropy.detach())}
+        loss = acting.reduce(acting.clear(_soft_cost(dist, q, self._alpha)), self.reduction, weight)
+        return loss, {"log_prob": acting.clear(-dist.entropy().detach())}
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss alone, and the TD error of each step."""
@@ -150,7 +149,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         chosen = self._chosen(q, require(data, self.tensor_keys.action, "action"), acting, dist)
         target = self._target(data, valid, alpha).to(chosen.dtype).expand_as(chosen)
         td_error = (chosen.detach() - target).abs().amax(0)
-        return distance_loss(chosen, target, self.loss_function).sum(0), valid.clear(td_error)
+        loss = distance_loss(chosen, target, self.loss_function).sum(0)
+        return valid.clear(loss), valid.clear(td_error)
 
     def _chosen(
         self, q: Tensor, action: Tensor, acting: Validity, dist: MaskedCategorical
@@ -172,7 +172,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         if is_index:
             index = acting.clear(action).long()
             assert_async(
-                (index >= 0) & (index < dist.num_samples),
+                index.clamp(0, dist.num_samples - 1) == index,
                 "`action` holds an index outside the action space at a step that counts.",
             )
             return q.gather(-1, index.unsqueeze(-1).expand(*q.shape[:-1], 1)).squeeze(-1)
@@ -184,7 +184,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     def _target(self, data: TensorDictBase, valid: Validity, alpha: Tensor) -> Tensor:
         continuing = valid.continuing(data, self.tensor_keys, stop_at_done=self.skip_done_states)
         _, dist, q = self._evaluate(data.get("next"), continuing, self.target_qvalue_network_params)
-        next_value = continuing.clear(_soft_value(dist, q, alpha)[0]).unsqueeze(-1)
+        next_value = continuing.clear(-_soft_cost(dist, q, alpha)).unsqueeze(-1)
 
         estimator = self.value_estimator
         if isinstance(estimator, MaskedEstimator):
@@ -201,9 +201,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         return self.target_entropy * (legal.log() / math.log(dist.num_samples))
 
 
-def _soft_value(dist: MaskedCategorical, q: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """`V = Σ π·min Q + α·H` over the legal actions, and the entropy `H`."""
+def _soft_cost(dist: MaskedCategorical, q: Tensor, alpha: Tensor) -> Tensor:
+    """`Σ π·(α·log π − min Q)` over the legal actions, which is minus the state's soft value."""
     if dist._actions is not None:
         q = q.gather(-1, dist._actions.expand(len(q), *dist.param_shape))
-    entropy = dist.entropy()
-    return (dist.probs * dist._only_legal(q).amin(0)).sum(-1) + alpha * entropy, entropy
+    return (dist.probs * (alpha * dist._finite_log_probs() - dist._only_legal(q).amin(0))).sum(-1)

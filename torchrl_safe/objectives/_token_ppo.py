@@ -183,7 +183,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         }
         if self.objective == "cispo":
             return clamped.exp() * advantage * log_prob, metrics
-        log_ratio = clip_pessimistically(log_ratio, advantage, low, high)
+        log_ratio = clip_pessimistically(log_ratio, clamped, advantage)
         if self.dual_clip is not None:
             cap = math.log(self.dual_clip)
             log_ratio = torch.where((advantage < 0) & (log_ratio > cap), cap, log_ratio)

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from ..functional._checks import sizes_clash
 from ..functional._distributed import Group
-from ..functional._mask import Mask, as_bool
+from ..functional._mask import Mask, as_bool, widen
 
 
 def path(*keys: NestedKey) -> tuple[str, ...]:
     """Join keys into one flat tuple."""
-    return tuple(
-        [part for key in keys for part in ((key,) if isinstance(key, str) else path(*key))]
-    )
+    flat: tuple[str, ...] = ()
+    for key in keys:
+        flat += (key,) if isinstance(key, str) else path(*key)
+    return flat
 
 
 def require(data: TensorDictBase, key: NestedKey, role: str, remedy: str = "") -> Any:
@@ -90,22 +91,20 @@ class Validity:
 
     def over(self, x: Tensor) -> Mask:
         """The mask for `x`. What agents share counts as long as one of them does."""
-        for shape, mask in self._fitted:
-            if shape == x.shape:
+        shape = x.shape
+        for known, mask in self._fitted:
+            if known == shape:
                 return mask
         mask = Mask(None if self.keep is None else _fit(self.keep, x), group=self.group)
-        self._fitted.append((x.shape, mask))
+        self._fitted.append((shape, mask))
         return mask
 
     def clear(self, x: Tensor, fill: float | Tensor = 0) -> Tensor:
         return x if self.keep is None else self.over(x).clear(x, fill)
 
-    def mean(self, x: Tensor) -> Tensor:
-        return self.over(x).mean(x)
-
     def reduce(self, loss: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
-        """Apply a TorchRL `reduction`, under the weights of prioritised replay if there are any."""
-        mask = self.over(loss)
+        """Apply a TorchRL `reduction` to a cleared loss, under prioritised replay's weights."""
+        mask, loss = self.over(loss), widen(loss)
         if weight is not None:
             if weight.shape[loss.ndim :].numel() != 1:
                 raise ValueError(
@@ -115,8 +114,8 @@ class Validity:
             weight = with_ndim(weight, loss.ndim)
             mask = Mask(mask.keep, mask.clear(weight), self.group)
         if reduction == "none":
-            return mask.weigh(loss)
-        return mask.mean(loss) if reduction == "mean" else mask.sum(loss)
+            return mask.weighted(loss)
+        return mask.average(loss) if reduction == "mean" else mask.total(loss)
 
     def cut_episodes(self, done: Tensor, time_dim: int) -> Tensor:
         """End an episode at every masked step and just before it."""
