@@ -181,7 +181,7 @@ class MaskedCategorical(modules.MaskedCategorical):
 
     def entropy(self) -> Tensor:
         """The entropy over the legal actions."""
-        return (self.probs * self._finite_log_probs()).sum(-1).neg_()
+        return -(self.probs * self._finite_log_probs()).sum(-1)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         actions = torch.arange(self.num_samples, device=self._scores.device)
@@ -227,7 +227,7 @@ class MaskedCategorical(modules.MaskedCategorical):
             slots, found = self._search(actions, self._actions)
         log_prob = log_probs.gather(-1, slots)
         illegal = log_prob.isneginf().logical_or_(found.ne(actions))
-        return log_prob.masked_fill_(illegal, self.floor), illegal
+        return torch.where(illegal, self.floor, log_prob), illegal
 
     def _search(self, actions: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
         """Where each action would sit among the listed ones, and which one does sit there."""
