@@ -17,6 +17,7 @@ LOSSES = ["DiscreteSACLoss", "PPOLoss", "ClipPPOLoss", "KLPENPPOLoss"] + (
     [] if IS_OLD else ["MAPPOLoss"]
 )
 CASES = ["functions", "tokens", "distribution", "sparse", "GAE", "TokenPPOLoss", *LOSSES]
+CASES += ["SAC with LayerNorm"]  # its critics are not run as one batch
 
 
 def functions(x, mask, ids):
@@ -58,9 +59,10 @@ def build_module(case, device):
         )
         loss.set_keys(mask=MASK, tokens="action", old_log_prob="action_log_prob")
         return loss
-    if case != "DiscreteSACLoss":
+    if "SAC" not in case:
         return getattr(safe, case)(actor, critic, normalize_advantage=True, clip_value=0.2)
-    critic = reads(mlp(ACTIONS), "observation", "action_value")
+    net = mlp(ACTIONS) if case in LOSSES else mlp(ACTIONS).insert(1, torch.nn.LayerNorm(8))
+    critic = reads(net, "observation", "action_value")
     options = {"action_space": "categorical", "num_actions": ACTIONS, "min_alpha": 0.1}
     loss = safe.DiscreteSACLoss(actor, critic, **options)
     SoftUpdate(loss, eps=0.9)

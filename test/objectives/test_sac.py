@@ -6,9 +6,6 @@ import math
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
-from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import CheckpointError, checkpoint
 from torchrl.objectives import SoftUpdate, ValueEstimators
 
 import torchrl_safe as safe
@@ -419,27 +416,3 @@ def test_a_trunk_shared_with_the_critics(separate_losses):
     data = batch(ours.actor_network)
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
-
-
-def test_a_critic_that_uses_one_layer_twice():
-    def build_tied(library):
-        twice = nn.Linear(ACTIONS, ACTIONS)
-        net = nn.Sequential(mlp(ACTIONS), twice, nn.Tanh(), twice)
-        return build(library, critic=reads(net, "observation", "action_value"))
-
-    ours, theirs = twins(build_tied)
-    data = batch(ours.actor_network)
-    assert_same(results(ours, data), results(theirs, data))
-
-
-class Checkpointed(nn.Sequential):
-    def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
-
-
-@pytest.mark.parametrize("wrap", [Checkpointed, checkpoint_wrapper])
-def test_a_checkpointed_critic_fails_as_loudly_as_in_torchrl(wrap):
-    critic = reads(wrap(mlp(ACTIONS)), "observation", "action_value")
-    for loss in pair(critic=critic):
-        with pytest.raises(CheckpointError):
-            results(loss, batch(loss.actor_network))

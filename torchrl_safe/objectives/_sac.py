@@ -19,6 +19,7 @@ from ..functional._mask import Mask, widen
 from ._estimator_core import MaskedEstimator
 from ._loss import MaskedLoss
 from ._parameters import find_slots, for_each_member, is_plain
+from ._perceptron import run_perceptrons
 from ._validity import Validity, leaves, path, require
 
 
@@ -116,20 +117,19 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         return inputs, dist, q
 
     def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
-        key = self.tensor_keys.action_value
+        network, key = self.qvalue_network, self.tensor_keys.action_value
 
         def run() -> Tensor:
-            return require(self.qvalue_network(inputs.copy()), key, "action_value")
+            return require(network(inputs.copy()), key, "action_value")
 
-        # On a CPU a loop beats vmap, which splits each linear layer into two slower kernels.
-        can_loop = (
-            self._critic_is_plain and self.log_alpha.is_cpu and self._vmap_randomness != "same"
-        )
-        if can_loop and (slots := find_slots(self.qvalue_network, params)):
-            q = for_each_member(slots, run)
-        else:
-            q = require(self._vmap_qnetworkN0(inputs, params), key, "action_value")
-        return widen(q)
+        if self._critic_is_plain:
+            if (q := run_perceptrons(network, params, inputs, key)) is not None:
+                return widen(q)
+            # On a CPU a loop beats vmap.
+            can_loop = self.log_alpha.is_cpu and self._vmap_randomness != "same"
+            if can_loop and (slots := find_slots(network, params)):
+                return widen(for_each_member(slots, run))
+        return widen(require(self._vmap_qnetworkN0(inputs, params), key, "action_value"))
 
     def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
         """Q-values for the actor's loss, which trains an upstream encoder but not the critics."""

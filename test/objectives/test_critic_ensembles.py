@@ -1,0 +1,160 @@
+"""However SAC runs its critics (batched, in a loop or under vmap), the numbers are TorchRL's."""
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import CheckpointError, checkpoint
+
+import torchrl_safe as safe
+from support import (
+    ACTIONS,
+    FEATURES,
+    MASK,
+    assert_same,
+    batch,
+    masked_actor,
+    mlp,
+    padded,
+    reads,
+    results,
+    stock,
+    twins,
+)
+from torchrl_safe.objectives._perceptron import run_perceptrons
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+KEEP = [True] * 5 + [False] * 3
+KEYS = {"in_keys": ["observation"], "out_keys": ["action_value"]}
+
+
+def critic(*layers):
+    return TensorDictModule(nn.Sequential(*layers), **KEYS)
+
+
+def around(layer):
+    return critic(nn.Linear(FEATURES, 8), layer, nn.Linear(8, ACTIONS))
+
+
+def hooked(register, hook, place="module.0"):
+    network = around(nn.Tanh())
+    getattr(network.get_submodule(place), f"register_{register}_hook")(hook)
+    return network
+
+
+def tied():
+    twice = nn.Linear(ACTIONS, ACTIONS)
+    return critic(*mlp(ACTIONS), twice, nn.Tanh(), twice)
+
+
+def patched():
+    layer = nn.Tanh()
+    layer.forward = torch.sin
+    return around(layer)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+ACTIVATIONS = (nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish)
+BATCHED = {kind.__name__: lambda kind=kind: around(kind()) for kind in ACTIVATIONS} | {
+    "a slope, in place": lambda: around(nn.LeakyReLU(0.3, inplace=True)),
+    "no bias": lambda: around(nn.Linear(8, 8, bias=False)),
+    "SafeModule": lambda: stock.SafeModule(mlp(ACTIONS), **KEYS),
+    "MLP": lambda: stock.ValueOperator(stock.MLP(FEATURES, ACTIONS, num_cells=[8, 8]), **KEYS),
+}
+CALLED = {
+    "LayerNorm": lambda: around(nn.LayerNorm(8)),
+    "nested": lambda: critic(mlp(ACTIONS)),
+    "activation first": lambda: critic(nn.Tanh(), *mlp(ACTIONS)),
+    "subclass": lambda: around(Doubled(8, 8)),
+    "tied": tied,
+    "patched": patched,
+    "weight norm": lambda: around(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))),
+    "layer hook": lambda: hooked("forward", lambda _, x, y: 2 * y),
+    "body hook": lambda: hooked("forward_pre", lambda _, x: 2 * x[0], "module"),
+    "wrapper hook": lambda: hooked("forward", lambda _, x, y: y.apply(torch.sin), ""),
+    "two inputs": lambda: TensorDictModule(
+        stock.MLP(2 * FEATURES, ACTIONS, num_cells=[8]), ["observation"] * 2, ["action_value"]
+    ),
+}
+
+
+def build(library, network):
+    options = {"action_space": "categorical", "target_entropy": 0.5}
+    loss = library.DiscreteSACLoss(masked_actor(library), network, **options)
+    stock.SoftUpdate(loss, eps=0.5)
+    loss.target_qvalue_network_params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
+    return loss
+
+
+def pair(make_critic):
+    return twins(lambda library: build(library, make_critic()))
+
+
+def is_batched(loss, data):
+    q = run_perceptrons(loss.qvalue_network, loss.qvalue_network_params, data, "action_value")
+    return loss._critic_is_plain and q is not None
+
+
+@pytest.mark.parametrize("name", BATCHED | CALLED)
+def test_padded_equals_stock_on_the_valid_rows(name):
+    ours, theirs = pair((BATCHED | CALLED)[name])
+    data = batch(ours.actor_network)
+    assert is_batched(ours, data) == (name in BATCHED)
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 2), (2, 1, 3)], ids=str)
+def test_any_batch_shape(shape):
+    ours, theirs = pair(BATCHED["MLP"])
+    data = batch(ours.actor_network, shape)
+    assert_same(results(ours, data), results(theirs, data.reshape(-1)))
+
+
+def test_a_batch_of_no_rows():
+    loss, _ = pair(BATCHED["MLP"])
+    assert loss(batch(loss.actor_network)[:0])["loss_qvalue"] == 0
+
+
+def test_a_hook_on_every_module_still_runs():
+    ours, theirs = pair(BATCHED["Tanh"])
+    data = batch(ours.actor_network)
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, _, y: 2 * y if isinstance(module, nn.Tanh) else y
+    ):
+        assert_same(results(ours, data), results(theirs, data))
+
+
+def test_a_backward_hook_added_later_still_runs(device):
+    if device.type == "cuda":
+        pytest.skip("there the critics run under vmap, which refuses backward hooks")
+    loss, _ = pair(BATCHED["Tanh"])
+    data, name = batch(loss.actor_network), "grad qvalue_network_params.module.0.weight"
+    before = results(loss, data)[name]
+    loss.qvalue_network.module[1].register_full_backward_hook(lambda _, x, y: (2 * x[0],))
+    torch.testing.assert_close(results(loss, data)[name], 2 * before)
+
+
+def test_an_input_of_the_wrong_width_fails_as_the_network_does():
+    loss = build(safe, critic(nn.Linear(FEATURES + 1, ACTIONS)))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        loss(batch(loss.actor_network))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("wrap", [Checkpointed, checkpoint_wrapper])
+def test_a_checkpointed_critic_fails_as_loudly_as_in_torchrl(wrap):
+    for loss in pair(lambda: reads(wrap(mlp(ACTIONS)), "observation", "action_value")):
+        with pytest.raises(CheckpointError):
+            results(loss, batch(loss.actor_network))

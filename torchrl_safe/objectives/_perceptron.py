@@ -1,0 +1,81 @@
+"""An ensemble of multilayer perceptrons, run with one batched product for each layer.
+
+`vmap` computes the same, but splits a layer into two slower kernels, and swaps the parameters in
+and out at every call.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+from torchrl.modules import MLP, SafeModule, ValueOperator
+
+# These are matched by exact type, since a subclass may compute anything.
+_WRAPPERS = (TensorDictModule, SafeModule, ValueOperator)
+_LAYERS = (nn.Linear, nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish)
+
+
+def run_perceptrons(
+    network: Any, params: TensorDictBase, inputs: TensorDictBase, out_key: NestedKey
+) -> Tensor | None:
+    """Each member's `out_key`, as `[members, ..., outputs]`. None for any other kind of network."""
+    layers = _layers(network, out_key)
+    if not layers:
+        return None
+    x, first = inputs.get(network.in_keys[0], None), next(iter(layers.values()))
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        return None
+    if x.shape[-1:] != (getattr(first, "in_features", None),):
+        return None  # calling the network gives the better error
+
+    stacked, batch = params.get("module"), x.shape[:-1]
+    x = x.reshape(1, batch.numel(), x.shape[-1]).expand(len(params), -1, -1)
+    for name, layer in layers.items():
+        if isinstance(layer, nn.Linear):
+            own = stacked.get(name)
+            weight, bias = own.get("weight").mT, own.get("bias", None)
+            x = torch.bmm(x, weight) if bias is None else bias.unsqueeze(1).baddbmm(x, weight)
+        else:
+            x = layer.forward(x)
+    return x if len(batch) == 1 else x.reshape(len(x), *batch, x.shape[-1])
+
+
+def _layers(network: Any, out_key: NestedKey) -> dict[str, Any] | None:
+    """The layers, if calling `network` does nothing but pass one entry through them."""
+    if type(network) not in _WRAPPERS or len(network.in_keys) != 1 or network.out_keys != [out_key]:
+        return None
+    body = network.module
+    if type(body) is not nn.Sequential and (type(body) is not MLP or body._reshape_out):
+        return None
+    layers = body._modules
+    if network.method or network.method_kwargs or network._kwargs or _has_global_hook():
+        return None
+    if any(type(layer) not in _LAYERS for layer in layers.values()):
+        return None
+    return None if any(map(_is_altered, [network, body, *layers.values()])) else layers
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """Pruning and spectral norm, for instance, work through hooks."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def _has_global_hook() -> bool:
+    home = nn.modules.module
+    return bool(
+        home._global_forward_hooks
+        or home._global_forward_pre_hooks
+        or home._global_backward_hooks
+        or home._global_backward_pre_hooks
+    )
