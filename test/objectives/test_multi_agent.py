@@ -22,6 +22,7 @@ from support import (
     padded,
     reads,
     results,
+    sampler,
     state,
     stock,
     twins,
@@ -195,3 +196,17 @@ def test_an_entry_for_too_few_agents(key, size, message):
     data["agents"].batch_size = SHAPE[:2]
     with pytest.raises(ValueError, match=message):
         loss(data.set(key, data[key][..., :size]))
+
+
+def test_a_joint_policy_has_the_entropy_of_its_living_agents():
+    def joint(logits, mask):
+        return torch.distributions.Independent(safe.MaskedCategorical(logits, mask=mask), 1)
+
+    net = reads(mlp(ACTIONS), ("agents", "observation"), "logits")
+    actor = sampler(net, joint, {"logits": "logits", "mask": ("agents", "action_mask")})
+    loss = safe.ClipPPOLoss(actor, None, critic_coeff=None, loss_mask_key=ALIVE)
+    data = act(actor, team_batch()).set("advantage", torch.randn(*SHAPE[:2], 1))
+    alive = data[ALIVE]
+    logits = net(data.copy())["logits"].masked_fill(~data["agents", "action_mask"], -torch.inf)
+    total = torch.distributions.Categorical(logits=logits).entropy()[alive].sum()
+    close(loss(data)["entropy"], total / alive.any(-1).sum(), 1e-9)
