@@ -446,3 +446,11 @@ def test_other_sampling_errors_are_not_blamed_on_the_logits():
 def test_a_tensor_temperature_is_refused():
     with pytest.raises(TypeError, match="`temperature` must be a number"):
         usual(temperature=leaf(0.5))
+
+
+@pytest.mark.parametrize("shape", [(70_000,), (3, 70_000), (3, 7, 5000)], ids=str)
+@pytest.mark.parametrize("sample_shape", [(), (2, 3)], ids=str)
+def test_each_row_of_a_large_batch_gets_its_own_sample(shape, sample_shape):
+    only = torch.randint(shape[-1], shape[:-1])
+    dist = MaskedCategorical(torch.randn(shape), mask=torch.arange(shape[-1]) == only[..., None])
+    assert torch.equal(dist.sample(sample_shape), only.expand(sample_shape + only.shape))

@@ -17,6 +17,8 @@ from ._mask import select
 VANISHING = -2000.0
 # Up to this many entries, one `where` is quicker than the four kernels that do not branch.
 _FEW = 4096
+# Scratch tensors of this many entries stay in the CPU's cache, and need no fresh pages.
+_TILE = 65536
 _USUAL_FLOOR = math.log(1e-8)
 _UNDRAWABLE = (
     "A legal action has a logit of NaN or +inf (or a NaN, infinite or negative prob), so no action "
@@ -82,23 +84,30 @@ def best(scores: Tensor, actions: Tensor | None = None) -> Tensor:
 
 
 def draw(scores: Tensor, shape: tuple[int, ...], actions: Tensor | None) -> Tensor:
-    """Sample `[*shape, ...]` indices, or the entries of `actions` at them.
-
-    Asked for two or more, `multinomial` inverts the CDF. For one it draws noise for every action,
-    which is far slower. In float32 the CDF would be too coarse for a large vocabulary.
-    """
-    probs, count = scores.softmax(-1).double(), math.prod(shape)
-    rows = probs if probs.ndim <= 2 else probs.flatten(0, -2)
-    try:
-        drawn = torch.multinomial(rows, count if count > 1 else 2, True)
-    except RuntimeError as error:
-        if "invalid multinomial" not in str(error):
-            raise
-        raise RuntimeError(_UNDRAWABLE) from None
-    if rows is not probs:
-        drawn = drawn.view(*probs.shape[:-1], drawn.shape[-1])
+    """Sample `[*shape, ...]` indices, or the entries of `actions` at them."""
+    rows, count = scores if scores.ndim <= 2 else scores.flatten(0, -2), math.prod(shape)
+    if rows.numel() <= _TILE or not rows.is_cpu or torch.compiler.is_compiling():
+        drawn = _draw_at_least(count, rows)
+    else:
+        tiles = torch.atleast_2d(rows).split(max(1, _TILE // rows.shape[-1]))
+        drawn = torch.cat([_draw_at_least(count, tile) for tile in tiles])
+    if drawn.ndim != scores.ndim:
+        drawn = drawn.view(*scores.shape[:-1], drawn.shape[-1])
     if actions is not None:
         drawn = actions.gather(-1, drawn)
     if not shape:
         return drawn.select(-1, 0).contiguous()
-    return drawn.movedim(-1, 0).narrow_copy(0, 0, count).reshape(shape + probs.shape[:-1])
+    return drawn.movedim(-1, 0).narrow_copy(0, 0, count).reshape(shape + scores.shape[:-1])
+
+
+def _draw_at_least(count: int, rows: Tensor) -> Tensor:
+    """Asked for two or more, `multinomial` inverts the CDF; for one it draws noise for each action.
+
+    That is far slower. In float32 the CDF would be too coarse for a large vocabulary.
+    """
+    try:
+        return torch.multinomial(rows.softmax(-1).double(), count if count > 1 else 2, True)
+    except RuntimeError as error:
+        if "invalid multinomial" not in str(error):
+            raise
+        raise RuntimeError(_UNDRAWABLE) from None
