@@ -130,6 +130,15 @@ def test_the_sampling_check_holds_and_can_fail():
     )
 
 
+def test_the_unguarded_formula_does_the_work_that_it_is_a_limit_for():
+    races = [race for race in speed.distribution_races(speed.Settings(device="cpu")) if race.limits]
+    assert len(races) == 2
+    for race in races:
+        torch.testing.assert_close(
+            race.limits["the unguarded formula"](), race.entries["TorchRL"]()
+        )
+
+
 def test_the_speed_benchmarks_entries_agree():
     for race in speed.loss_races(speed.Settings(device="cpu")):
         torch.testing.assert_close(race.entries["ours"](), race.entries["TorchRL"]())

@@ -7,7 +7,7 @@ import copy
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -43,7 +43,8 @@ class Race:
     title: str
     entries: dict[str, Work]
     targets: dict[str, float]
-    limit: Work | None = None
+    limits: dict[str, Work] = field(default_factory=dict)
+    """Less work than ours must do, by name."""
     is_random: bool = False
     """Then the entries cannot be compared, and the caller has checked them another way."""
     max_rounds: int = 1000
@@ -71,6 +72,11 @@ def learn(distribution: type, logits: torch.Tensor, mask: torch.Tensor, action: 
     return (dist.log_prob(action) + dist.entropy()).mean()
 
 
+def learn_unguarded(logits: torch.Tensor, mask: torch.Tensor, action: Any) -> torch.Tensor:
+    """No class and no checks. Wrong for an empty row, an illegal action or a logit of -inf."""
+    return score_total(plain_scores, torch.where(mask, logits, -1e9), action)
+
+
 def distribution_races(settings: Settings) -> Iterator[Race]:
     classes = {"ours": torchrl_safe.MaskedCategorical, "TorchRL": modules.MaskedCategorical}
     for shape, target in (((1, 16), 2), ((256, 16), 2), ((4096, 64), 3), ((512, 4672), 3)):
@@ -87,7 +93,11 @@ def distribution_races(settings: Settings) -> Iterator[Race]:
             forward = partial(maybe_compile(learn, settings, name), cls, leaf, mask, action)
             learning[name] = partial(with_gradients, forward, leaf)
         yield Race(f"build, sample, log-prob, {size}", acting, {"TorchRL": target}, is_random=True)
-        yield Race(f"build, log-prob, entropy, backward, {size}", learning, {"TorchRL": target})
+        bare = partial(with_gradients, partial(learn_unguarded, leaf, mask, action), leaf)
+        # On a large batch the formula's `where` and `exp` are slower than our guards.
+        limits = {"the unguarded formula": bare} if shape[-1] == ACTIONS else {}
+        title = f"build, log-prob, entropy, backward, {size}"
+        yield Race(title, learning, {"TorchRL": target}, limits)
 
 
 def networks_alone(name: str, width: int, batch: Any) -> Work:
@@ -130,7 +140,8 @@ def loss_races(settings: Settings) -> Iterator[Race]:
                 forward = partial(maybe_compile(loss_step, settings, who), loss, batch)
                 entries[who] = partial(with_gradients, forward, *parameters)
             title = f"{name}, forward and backward, layers of {width}"
-            yield Race(title, entries, {"TorchRL": target}, networks_alone(name, width, batch))
+            limits = {"the networks alone": networks_alone(name, width, batch)}
+            yield Race(title, entries, {"TorchRL": target}, limits)
 
 
 def plain_scores(logits: torch.Tensor, tokens: torch.Tensor) -> tuple[Any, Any]:
@@ -191,10 +202,10 @@ def run_race(race: Race, settings: Settings) -> bool:
         for name in race.targets:
             torch.testing.assert_close(race.entries[name](), ours, rtol=1e-3, atol=1e-5)
         del ours
-    limit = {"limit": race.limit} if race.limit and not settings.compile else {}
+    limits = {} if settings.compile else race.limits
     rounds = min(settings.rounds, race.max_rounds)
-    times = interleave(race.entries | limit, rounds, settings.device)
-    note = f"{ratio(times['ours'], times['limit'])[1]} the networks alone" if limit else ""
+    times = interleave(race.entries | limits, rounds, settings.device)
+    note = ", ".join(f"{ratio(times['ours'], times[name])[1]} {name}" for name in limits)
     milliseconds, is_met = 1e3 * statistics.median(times["ours"]), True
     for name, target in race.targets.items():
         median, text = ratio(times[name], times["ours"])
@@ -206,7 +217,7 @@ def run_race(race: Race, settings: Settings) -> bool:
 
 
 def run_profile(race: Race) -> None:
-    entries = race.entries | ({"the networks alone": race.limit} if race.limit else {})
+    entries = race.entries | race.limits
     counts = ", ".join(f"{name} {operations(work)}" for name, work in entries.items())
     print(f"{race.title}: {counts}")
 

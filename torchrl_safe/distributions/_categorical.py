@@ -172,9 +172,8 @@ class MaskedCategorical(modules.MaskedCategorical):
                 "belongs to the step at which the action was taken."
             )
         log_prob = log_prob.squeeze(-1)
-        if (
-            actions is not value and value.is_floating_point()
-        ):  # the cast to an index would hide a NaN
+        if actions is not value and value.is_floating_point():
+            # The cast to an index would hide a NaN.
             is_finite = value.isfinite().all(-1) if self.support.event_dim else value.isfinite()
             log_prob = log_prob + torch.where(is_finite, 0, math.nan).to(log_prob.dtype)
         return log_prob
@@ -227,7 +226,7 @@ class MaskedCategorical(modules.MaskedCategorical):
             slots, found = self._search(actions, self._actions)
         log_prob = log_probs.gather(-1, slots)
         illegal = log_prob.isneginf().logical_or_(found.ne(actions))
-        return torch.where(illegal, self.floor, log_prob), illegal
+        return log_prob.masked_fill_(illegal, self.floor), illegal
 
     def _search(self, actions: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
         """Where each action would sit among the listed ones, and which one does sit there."""
