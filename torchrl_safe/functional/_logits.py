@@ -15,7 +15,7 @@ from ._mask import select
 
 # exp and exp2 of this are exactly 0 in every dtype, and a product with it cannot overflow.
 VANISHING = -2000.0
-# Up to this many entries, one `where` is quicker than the four kernels that do not branch.
+# Up to this many entries, one `where` is quicker than the five kernels that do not branch.
 _FEW = 4096
 # Scratch tensors of this many entries stay in the CPU's cache, and need no fresh pages.
 _TILE = 65536
@@ -60,9 +60,10 @@ def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
     elif logits.numel() <= _FEW or not logits.is_cpu or torch.compiler.is_compiling():
         scores = select(legal, logits, -math.inf)
     else:
-        gate = legal.view(torch.uint8).to(logits.dtype)  # a cast from bool is not vectorised
-        # (gate - 1) / gate is 0 for a legal action and -inf for an illegal one.
-        scores = torch.addcdiv(zero_at_or_below(logits, gate, 0), gate - 1, gate)
+        # In place, because fresh memory costs more than these kernels do.
+        penalty = legal.view(torch.uint8).to(logits.dtype)  # a cast from bool is not vectorised
+        torch.threshold_(penalty.sub_(1), -1, -math.inf)  # 0 if legal, or else -inf
+        scores = zero_at_or_below(logits, penalty, -math.inf).add_(penalty)
     # Autograd need not know: a softmax over one action passes no gradient back.
     values = scores.detach() if scores.requires_grad else scores
     empty = values.amax(-1).isneginf()
