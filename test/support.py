@@ -121,6 +121,19 @@ def results(loss, data):
     return out | named | {f"buffer {name}": x.clone() for name, x in loss.named_buffers()}
 
 
+def results_when_swapped(loss, data):
+    """Outputs and gradients at parameters that are not the loss's own, as in meta-learning."""
+    names = [name for name, _ in loss.named_children() if name.endswith("_params")]
+    params = TensorDict.from_module(loss).select(*names)
+    params = params.apply(lambda x: (x.detach() + 0.1).requires_grad_())
+    with params.to_module(loss):
+        out = dict(loss(data.copy()).items())
+    total = sum(x for name, x in out.items() if name.startswith("loss_"))
+    leaves = dict(params.items(True, True))
+    grads = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+    return out | dict(zip(leaves, grads, strict=True))
+
+
 def assert_no_nan_in_backward(loss, data, keep):
     """Even a NaN that is masked further on would stop a user who debugs with anomaly detection."""
     for key, x in list(data.items(True, True)):

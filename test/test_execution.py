@@ -102,6 +102,23 @@ def test_compiles_whole_with_the_same_numbers(case, device, pytestconfig):
     torch.testing.assert_close(step(compiled, *rest), expected, rtol=1e-4, atol=1e-5)
 
 
+class Acting(torch.nn.Module):
+    def forward(self, logits, mask):
+        dist = safe.MaskedCategorical(logits, mask=mask)
+        return dist.mode, dist.entropy(), dist.log_prob(dist.sample())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_exported_policy_takes_any_batch_size(strict, device):
+    rows = {0: torch.export.Dim("rows")}
+    small, large = ((torch.randn(n, 10), action_mask(n, 10)) for n in (8, 9000))
+    program = torch.export.export(Acting(), small, dynamic_shapes=(rows, rows), strict=strict)
+    mode, entropy, log_prob = program.module()(*large)
+    expected = torch.distributions.Categorical(logits=large[0].masked_fill(~large[1], -torch.inf))
+    torch.testing.assert_close((mode, entropy), (expected.mode, expected.entropy()))
+    assert (log_prob > -18).all()
+
+
 class Watch(TorchDispatchMode):
     """Fails on an operation that reads values back, or whose shape depends on them."""
 

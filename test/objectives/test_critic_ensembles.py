@@ -19,6 +19,7 @@ from support import (
     padded,
     reads,
     results,
+    results_when_swapped,
     stock,
     twins,
 )
@@ -56,6 +57,13 @@ def patched():
     return around(layer)
 
 
+def with_bias(bias):
+    layer = nn.Linear(8, 8)
+    del layer.bias
+    layer.bias = bias
+    return around(layer)
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -75,6 +83,8 @@ CALLED = {
     "subclass": lambda: around(Doubled(8, 8)),
     "tied": tied,
     "patched": patched,
+    "fixed bias": lambda: with_bias(torch.ones(8)),
+    "scalar bias": lambda: with_bias(nn.Parameter(torch.tensor(0.3))),
     "weight norm": lambda: around(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))),
     "layer hook": lambda: hooked("forward", lambda _, x, y: 2 * y),
     "body hook": lambda: hooked("forward_pre", lambda _, x: 2 * x[0], "module"),
@@ -116,6 +126,13 @@ def test_any_batch_shape(shape):
     ours, theirs = pair(BATCHED["MLP"])
     data = batch(ours.actor_network, shape)
     assert_same(results(ours, data), results(theirs, data.reshape(-1)))
+
+
+@pytest.mark.parametrize("name", ["MLP", "LayerNorm"])
+def test_parameters_swapped_into_the_loss_are_used(name):
+    ours, theirs = pair((BATCHED | CALLED)[name])
+    data = batch(ours.actor_network)
+    assert_same(results_when_swapped(ours, data), results_when_swapped(theirs, data))
 
 
 def test_a_batch_of_no_rows():

@@ -359,3 +359,27 @@ def test_each_heads_entropy_is_zero_where_masked():
         "composite_entropy", "action", "shoot_entropy"
     ]
     assert (entropy[:, 0] != 0).tolist() == KEEP
+
+
+class EntropyPerAction(safe.MaskedCategorical):
+    def entropy(self):
+        return super().entropy() + 1 / self.mask.sum(-1)
+
+
+@pytest.mark.parametrize("name", ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss"])
+def test_a_subclasses_entropy_is_not_read_in_a_row_with_no_legal_action(name):
+    net = reads(mlp(ACTIONS), "observation", "logits")
+    actor = sampler(net, EntropyPerAction, {"logits": "logits", "mask": "action_mask"})
+    if name == "DiscreteSACLoss":
+        q = reads(mlp(ACTIONS), "observation", "action_value")
+        options = {"action_space": "categorical", "target_entropy": 0.5, "delay_qvalue": False}
+        loss = safe.DiscreteSACLoss(actor, q, **options)
+    else:
+        loss = getattr(safe, name)(actor, critic(), entropy_coeff=0.5)
+    data = batch(actor)
+    expected = actor.get_dist(data[:5]).entropy().mean()
+    data["action_mask"][5:] = False
+    out = loss(data)
+    close(out["entropy"], expected)
+    if name != "DiscreteSACLoss":
+        close(out["loss_entropy"], -0.5 * expected)

@@ -22,6 +22,7 @@ from support import (
     padded,
     reads,
     results,
+    results_when_swapped,
     sampler,
     stock,
     twins,
@@ -455,3 +456,22 @@ def test_a_nan_action_shows_only_where_it_counts(one_hot):
     data["action"][-1] = NAN
     assert loss(data)["loss_objective"].isnan()
     assert_same(results(loss, padded(data, KEEP)), results(loss, data[:5]))
+
+
+@every_loss
+def test_parameters_swapped_into_the_loss_are_used(name):
+    ours, theirs = pair(name)
+    data = batch(ours.actor_network, legal=1)
+    assert_same(results_when_swapped(ours, data), results_when_swapped(theirs, data))
+
+
+def test_a_clip_range_above_1_has_an_upper_bound_alone():
+    loss = build(safe, clip_epsilon=1.5)
+    data = batch(loss.actor_network, (4,))
+    ratio = torch.tensor([0.01, 0.01, 10, 10])
+    log_prob = loss.actor_network.get_dist(data.copy()).log_prob(data["action"]).detach()
+    data["action_log_prob"] = log_prob - ratio.log()
+    data["advantage"] = torch.tensor([[1.0], [-2], [1], [-2]])
+    out = loss(data)
+    close(out["loss_objective"], -(0.01 - 0.02 + 2.5 - 20) / 4)
+    close(out["clip_fraction"], 0.5)

@@ -53,11 +53,16 @@ def at_least(x: Tensor, level: float) -> Tensor:
     return torch.threshold(x, level, level)
 
 
+def _is_large_on_cpu(x: Tensor, entries: int) -> bool:
+    # A compiler chooses its own kernels, and a look at the size would tie its graph to that size.
+    return not torch.compiler.is_compiling() and x.numel() > entries and x.is_cpu
+
+
 def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
     """Scores, and which rows had no legal action. In those, action 0 has been made legal."""
     if legal is None:
         scores = logits.clone()
-    elif logits.numel() <= _FEW or not logits.is_cpu or torch.compiler.is_compiling():
+    elif not _is_large_on_cpu(logits, _FEW):
         scores = select(legal, logits, -math.inf)
     else:
         # In place, because fresh memory costs more than these kernels do.
@@ -87,7 +92,7 @@ def best(scores: Tensor, actions: Tensor | None = None) -> Tensor:
 def draw(scores: Tensor, shape: tuple[int, ...], actions: Tensor | None) -> Tensor:
     """Sample `[*shape, ...]` indices, or the entries of `actions` at them."""
     rows, count = scores if scores.ndim <= 2 else scores.flatten(0, -2), math.prod(shape)
-    if rows.numel() <= _TILE or not rows.is_cpu or torch.compiler.is_compiling():
+    if not _is_large_on_cpu(rows, _TILE):
         drawn = _draw_at_least(count, rows)
     else:
         tiles = torch.atleast_2d(rows).split(max(1, _TILE // rows.shape[-1]))

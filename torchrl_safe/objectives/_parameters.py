@@ -23,19 +23,20 @@ def find_slots(module: nn.Module, params: TensorDictBase) -> list[Slot] | None:
     """None under compilation, or if a module has a way of its own to store its tensors."""
     if torch.compiler.is_compiling() or not isinstance(params, nn.Module):
         return None
-    slots, last = [], None
-    for dotted, value in (params._parameters | params._buffers).items():
-        place, _, name = dotted.rpartition(".")
-        if place != last:
-            owner: Any = module
-            for parent in place.split(".") if place else ():
-                if (owner := owner._modules.get(parent)) is None:
-                    return None
-            if type(owner).__setattr__ is not nn.Module.__setattr__:
+    # `to_module` on a loss swaps this tensordict, and leaves `params._parameters` as it was.
+    return _slots_under(module, params._param_td)
+
+
+def _slots_under(owner: Any, params: Any) -> list[Slot] | None:
+    slots = []
+    for name, value in params.items():
+        if (child := owner._modules.get(name)) is not None:
+            if (inner := _slots_under(child, value)) is None:
                 return None
-            last, parameters = place, owner._parameters
-        home = parameters if name in parameters else owner._buffers
-        if name not in home:
+            slots += inner
+            continue
+        home = owner._parameters if name in owner._parameters else owner._buffers
+        if name not in home or type(owner).__setattr__ is not nn.Module.__setattr__:
             return None
         slots.append((home, name, value))
     return slots

@@ -17,7 +17,7 @@ from torchrl.modules import MLP, SafeModule, ValueOperator
 
 # These are matched by exact type, since a subclass may compute anything.
 _WRAPPERS = (TensorDictModule, SafeModule, ValueOperator)
-_LAYERS = (nn.Linear, nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish)
+_ACTIVATIONS = (nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish)
 
 
 def run_perceptrons(
@@ -55,9 +55,18 @@ def _layers(network: Any, out_key: NestedKey) -> dict[str, Any] | None:
     layers = body._modules
     if network.method or network.method_kwargs or network._kwargs or _has_global_hook():
         return None
-    if any(type(layer) not in _LAYERS for layer in layers.values()):
+    if not all(map(_is_standard, layers.values())):
         return None
     return None if any(map(_is_altered, [network, body, *layers.values()])) else layers
+
+
+def _is_standard(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Linear:
+        return type(layer) in _ACTIVATIONS
+    own = layer._parameters
+    if own.keys() != {"weight", "bias"} or own["weight"] is None or own["weight"].ndim != 2:
+        return False
+    return own["bias"] is None or own["bias"].ndim == 1
 
 
 def _is_altered(module: nn.Module) -> bool:

@@ -21,13 +21,13 @@ from ._validity import Validity, leaves, path, require
 
 
 class Head:
-    """One action's distribution. Its log-prob, entropy and KL are 0 where it does not act."""
+    """One action's distribution. Its log-prob and KL are 0 where it does not act."""
 
     def __init__(self, dist: Any, valid: Validity) -> None:
         base = dist.base_dist if isinstance(dist, Independent) else dist
         self.is_masked = isinstance(base, modules.MaskedCategorical)
         self.joint_dims = 0
-        self.valid = self.acting = valid
+        self.acting = valid
         if self.is_masked:
             self.joint_dims = len(base.batch_shape) - len(dist.batch_shape)
             dist = as_masked(base)
@@ -45,7 +45,7 @@ class Head:
             entropy = self.dist.entropy()
         except NotImplementedError:
             entropy = -sample_with_log_prob(self.dist, samples, self.dist.has_rsample)[1].mean(0)
-        return self.valid.clear(entropy)  # with no legal action it is 0 already
+        return entropy
 
     def kl_from(self, old: Head, samples: int) -> Tensor:
         # Calling ours directly spares torch.compile the registry's dispatch.
@@ -113,7 +113,10 @@ class Policy:
 
     def entropy(self, samples: int) -> tuple[Tensor, TensorDictBase | None]:
         """The total, and each head's own if the policy reports them one by one."""
-        each = {key: head.entropy(samples) for key, head in self.heads.items()}
+        each = {}
+        for key, head in self.heads.items():
+            entropy, is_summed = head.entropy(samples), self.is_composite or head.joint_dims
+            each[key] = head.acting.clear(entropy) if is_summed else entropy
         total = self._total(list(each.values()))
         if not self.is_composite or composite_lp_aggregate():
             return total, None

@@ -42,7 +42,7 @@ class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):
     def _surrogate(self, update: Update) -> Surrogate:
         below, above = _compat.clip_range(self)
         fixed = update.log_ratio.detach()
-        clamped = fixed.clamp((-below).log1p(), above.log1p())
+        clamped = fixed.clamp((-below).clamp_min(-1).log1p(), above.log1p())
         log_ratio = clip_pessimistically(
             update.per_objective(update.log_ratio), update.per_objective(clamped), update.advantage
         )

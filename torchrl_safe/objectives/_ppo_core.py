@@ -25,7 +25,7 @@ _ADVANTAGE_EPS = 1e-6
 
 
 class Update(NamedTuple):
-    """What a surrogate objective is made of. The tensors are 0 where masked."""
+    """What a surrogate objective is made of. The advantage and log-ratio are 0 where masked."""
 
     policy: Policy
     proximal: Policy | None  # the delayed actor's, if there is one
@@ -50,7 +50,7 @@ class Update(NamedTuple):
 
 
 class Surrogate(NamedTuple):
-    loss: Tensor  # at each position
+    loss: Tensor  # at each position; 0 where the advantage and log-ratio are masked
     metrics: dict[str, Any]
     to_average: dict[str, Tensor]  # further metrics, still at each position
 
@@ -80,7 +80,7 @@ class PPOCore(MaskedLoss):
             if each is not None:
                 out["composite_entropy"] = each.detach().unsqueeze(-1)
             if each is None or self._entropy_coeff_map is None:
-                loss = self._weighted_loss_entropy(entropy)
+                loss = acting.clear(self._weighted_loss_entropy(entropy))
             else:
                 loss = acting.clear(self._weighted_loss_entropy(each.unsqueeze(-1))).squeeze(-1)
             out["loss_entropy"] = acting.reduce(loss, self.reduction)

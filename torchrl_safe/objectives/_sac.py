@@ -55,7 +55,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
         loss_qvalue, td_error = self._critic_terms(tensordict, valid, acting, dist, q, alpha)
         loss_actor = acting.clear(_soft_cost(dist, self._frozen(q, inputs), alpha))
-        entropy = valid.clear(dist.entropy().detach())
+        entropy = acting.clear(dist.entropy().detach())
         loss_alpha = self.log_alpha * acting.clear(entropy - self._entropy_target(dist))
 
         tensordict.set(self.tensor_keys.priority, td_error)

@@ -103,7 +103,7 @@ class Validity:
         return x if self.keep is None else self.over(x).clear(x, fill)
 
     def reduce(self, loss: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
-        """Apply a TorchRL `reduction` to a cleared loss, under prioritised replay's weights."""
+        """Reduce a loss that is 0 wherever this masks, under prioritised replay's weights."""
         mask, loss = self.over(loss), widen(loss)
         if weight is not None:
             if weight.shape[loss.ndim :].numel() != 1:
