@@ -222,29 +222,39 @@ def run_profile(race: Race) -> None:
     print(f"{race.title}: {counts}")
 
 
+def token_work(function: Callable, count: int, device: str) -> Work:
+    if function is torchrl_safe.token_log_probs:
+        leaves = [torch.randn(count, VOCABULARY, device=device)]
+    else:
+        leaves = [torch.randn(rows, 64, device=device) for rows in (count, VOCABULARY)]
+        leaves[1] /= 8
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    tokens = torch.randint(VOCABULARY, (count,), device=device)
+    forward = partial(score_total, partial(function, with_entropy=True), *leaves, tokens)
+    return partial(with_gradients, forward, *leaves)
+
+
 def run_memory(settings: Settings) -> bool:
     """Peak memory and time at one batch size and at ten times that."""
-    device, is_met = settings.device, True
+    device, counts, is_met = settings.device, (TOKENS, 10 * TOKENS), True
     print("\n| Forward and backward | Tokens | Peak above the inputs | Of the logits | Time |")
     print("|---|---|---|---|---|")
-    weight = (torch.randn(VOCABULARY, 64, device=device) / 8).requires_grad_()
-    for function in (torchrl_safe.token_log_probs, torchrl_safe.token_log_probs_from_hidden):
-        is_fused, peaks = function is not torchrl_safe.token_log_probs, []
-        for count in (TOKENS, 10 * TOKENS):
-            first = torch.randn(count, 64 if is_fused else VOCABULARY, device=device)
-            leaves = (first.requires_grad_(), weight) if is_fused else (first.requires_grad_(),)
-            tokens = torch.randint(VOCABULARY, (count,), device=device)
-            forward = partial(score_total, partial(function, with_entropy=True), *leaves, tokens)
-            work = partial(with_gradients, forward, *leaves)
-            peaks.append(peak_bytes(work, device))
-            share = peaks[-1] / (4 * count * VOCABULARY)
-            seconds = statistics.median(interleave({"": work}, 3, device)[""])
+    for function, growth in (
+        (torchrl_safe.token_log_probs, 10.1),
+        (torchrl_safe.token_log_probs_from_hidden, 2),
+    ):
+        works = {str(count): token_work(function, count, device) for count in counts}
+        peaks = [peak_bytes(work, device) for work in works.values()]
+        short, long = interleave(works, 7, device).values()
+        times = (f"{statistics.median(short):.2f} s", f"{ratio(long, short)[1]} that")
+        for count, peak, time in zip(counts, peaks, times, strict=True):
+            share = peak / (4 * count * VOCABULARY)
             print(
-                f"| `{function.__name__}` | {count} | {peaks[-1] / 2**20:.0f} MiB "
-                f"| {share:.3f}× | {seconds:.2f} s |"
+                f"| `{function.__name__}` | {count} | {peak / 2**20:.0f} MiB "
+                f"| {share:.3f}× | {time} |"
             )
             is_met &= share <= 1.1
-        is_met &= peaks[1] <= (2 if is_fused else 10.1) * peaks[0]
+        is_met &= peaks[1] <= growth * peaks[0]
     return is_met
 
 
