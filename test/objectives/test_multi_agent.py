@@ -198,8 +198,10 @@ def test_an_entry_for_too_few_agents(key, size, message):
         loss(data.set(key, data[key][..., :size]))
 
 
-def test_a_joint_policy_has_the_entropy_of_its_living_agents():
+@pytest.mark.parametrize("has_action_mask", [True, False])
+def test_a_joint_policy_has_the_entropy_of_its_living_agents(has_action_mask):
     def joint(logits, mask):
+        mask = mask if has_action_mask else None
         return torch.distributions.Independent(safe.MaskedCategorical(logits, mask=mask), 1)
 
     net = reads(mlp(ACTIONS), ("agents", "observation"), "logits")
@@ -207,6 +209,8 @@ def test_a_joint_policy_has_the_entropy_of_its_living_agents():
     loss = safe.ClipPPOLoss(actor, None, critic_coeff=None, loss_mask_key=ALIVE)
     data = act(actor, team_batch()).set("advantage", torch.randn(*SHAPE[:2], 1))
     alive = data[ALIVE]
-    logits = net(data.copy())["logits"].masked_fill(~data["agents", "action_mask"], -torch.inf)
+    logits = net(data.copy())["logits"]
+    if has_action_mask:
+        logits = logits.masked_fill(~data["agents", "action_mask"], -torch.inf)
     total = torch.distributions.Categorical(logits=logits).entropy()[alive].sum()
     close(loss(data)["entropy"], total / alive.any(-1).sum(), 1e-9)
