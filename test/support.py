@@ -62,6 +62,18 @@ def masked_actor(library, one_hot=False, group=(), module=None, **options):
     )
 
 
+def build_sac(library, actor=None, critic=None, **options):
+    options = {"action_space": "categorical", "target_entropy": 0.5} | options
+    actor = actor or masked_actor(library, one_hot=options["action_space"] == "one-hot")
+    critic = critic or reads(mlp(ACTIONS), "observation", "action_value")
+    loss = library.DiscreteSACLoss(actor, critic, num_actions=ACTIONS, **options)
+    if loss.delay_qvalue:
+        objectives.SoftUpdate(loss, eps=0.5)
+        loss.target_qvalue_network_params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
+    loss.make_value_estimator(gamma=0.9)
+    return loss
+
+
 def action_mask(*shape, legal=0.6):
     mask = torch.rand(shape) < legal
     return mask.scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), True)
@@ -110,12 +122,12 @@ def twins(build):
     return built
 
 
-def results(loss, data):
+def results(loss, data, parameters=None):
     """Every output, every gradient and every buffer after one step."""
     torch.manual_seed(2)
     out = dict(loss(data.copy()).items(True, True))
     total = sum(x.sum() for name, x in out.items() if str(name).startswith("loss_"))
-    parameters = {name: p for name, p in loss.named_parameters() if p.requires_grad}
+    parameters = parameters or {name: p for name, p in loss.named_parameters() if p.requires_grad}
     grads = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
     named = {f"grad {name}": grad for name, grad in zip(parameters, grads, strict=True)}
     return out | named | {f"buffer {name}": x.clone() for name, x in loss.named_buffers()}
@@ -127,11 +139,7 @@ def results_when_swapped(loss, data):
     params = TensorDict.from_module(loss).select(*names)
     params = params.apply(lambda x: (x.detach() + 0.1).requires_grad_())
     with params.to_module(loss):
-        out = dict(loss(data.copy()).items())
-    total = sum(x for name, x in out.items() if name.startswith("loss_"))
-    leaves = dict(params.items(True, True))
-    grads = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
-    return out | dict(zip(leaves, grads, strict=True))
+        return results(loss, data, dict(params.items(True, True)))
 
 
 def assert_no_nan_in_backward(loss, data, keep):

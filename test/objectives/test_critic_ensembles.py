@@ -14,7 +14,7 @@ from support import (
     MASK,
     assert_same,
     batch,
-    masked_actor,
+    build_sac,
     mlp,
     padded,
     reads,
@@ -95,16 +95,8 @@ CALLED = {
 }
 
 
-def build(library, network):
-    options = {"action_space": "categorical", "target_entropy": 0.5}
-    loss = library.DiscreteSACLoss(masked_actor(library), network, **options)
-    stock.SoftUpdate(loss, eps=0.5)
-    loss.target_qvalue_network_params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
-    return loss
-
-
 def pair(make_critic):
-    return twins(lambda library: build(library, make_critic()))
+    return twins(lambda library: build_sac(library, critic=make_critic()))
 
 
 def is_batched(loss, data):
@@ -160,7 +152,7 @@ def test_a_backward_hook_added_later_still_runs(device):
 
 
 def test_an_input_of_the_wrong_width_fails_as_the_network_does():
-    loss = build(safe, critic(nn.Linear(FEATURES + 1, ACTIONS)))
+    loss = build_sac(safe, critic=critic(nn.Linear(FEATURES + 1, ACTIONS)))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         loss(batch(loss.actor_network))
 

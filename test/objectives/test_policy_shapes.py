@@ -24,6 +24,7 @@ from support import (
     action_mask,
     assert_same,
     batch,
+    build_sac,
     close,
     estimates,
     masked_actor,
@@ -371,9 +372,7 @@ def test_a_subclasses_entropy_is_not_read_in_a_row_with_no_legal_action(name):
     net = reads(mlp(ACTIONS), "observation", "logits")
     actor = sampler(net, EntropyPerAction, {"logits": "logits", "mask": "action_mask"})
     if name == "DiscreteSACLoss":
-        q = reads(mlp(ACTIONS), "observation", "action_value")
-        options = {"action_space": "categorical", "target_entropy": 0.5, "delay_qvalue": False}
-        loss = safe.DiscreteSACLoss(actor, q, **options)
+        loss = build_sac(safe, actor, delay_qvalue=False)
     else:
         loss = getattr(safe, name)(actor, critic(), entropy_coeff=0.5)
     data = batch(actor)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
-from torchrl.objectives import SoftUpdate, ValueEstimators
+from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
 from support import (
@@ -25,6 +25,7 @@ from support import (
     stock,
     twins,
 )
+from support import build_sac as build
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
@@ -44,18 +45,6 @@ OPTIONS = [
     {"use_prioritized_weights": False},
 ]
 every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
-
-
-def build(library, actor=None, critic=None, **options):
-    options = {"action_space": "categorical", "target_entropy": 0.5} | options
-    actor = actor or masked_actor(library, one_hot=options["action_space"] == "one-hot")
-    critic = critic or reads(mlp(ACTIONS), "observation", "action_value")
-    loss = library.DiscreteSACLoss(actor, critic, num_actions=ACTIONS, **options)
-    if loss.delay_qvalue:
-        SoftUpdate(loss, eps=0.5)
-        loss.target_qvalue_network_params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
-    loss.make_value_estimator(gamma=0.9)
-    return loss
 
 
 def pair(**options):

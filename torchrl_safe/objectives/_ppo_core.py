@@ -159,9 +159,7 @@ class PPOCore(MaskedLoss):
 
         if self.advantage_norm is not None and is_fresh and self.training:
             _update_with_valid(self.advantage_norm, data.get(keys.value_target), valid)
-        advantage = self._normalized(advantage, policy.acting)
-        if advantage.ndim < log_ratio.ndim:
-            advantage = pad_right(advantage, log_ratio.ndim)
+        advantage = pad_right(self._normalized(advantage, policy.acting), log_ratio.ndim)
         return Update(
             policy, proximal, valid, advantage, log_ratio, log_correction, stored, current
         )
