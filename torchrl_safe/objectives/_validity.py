@@ -10,28 +10,10 @@ from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
+from ..data._keys import path, require
 from ..functional._checks import sizes_clash
 from ..functional._distributed import Group
 from ..functional._mask import Mask, as_bool, widen
-
-
-def path(*keys: NestedKey) -> tuple[str, ...]:
-    """Join keys into one flat tuple."""
-    flat: tuple[str, ...] = ()
-    for key in keys:
-        flat += (key,) if isinstance(key, str) else path(*key)
-    return flat
-
-
-def require(data: TensorDictBase, key: NestedKey, role: str, remedy: str = "") -> Any:
-    value = data.get(key, None)
-    if value is None:
-        remedy = remedy or f"Add it, or name another entry with set_keys({role}=...)."
-        raise KeyError(
-            f"The `{role}` entry {key!r} is not in the tensordict, which holds "
-            f"{sorted(data.keys(True, True), key=str)}. {remedy}"
-        )
-    return value
 
 
 def pad_right(x: Tensor, ndim: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Tensordicts: lining a mask up with their entries."""
