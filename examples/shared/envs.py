@@ -21,7 +21,7 @@ class GymBatch(EnvBase):
     def __init__(self, name: str, count: int, seed: int, device: str = "cpu") -> None:
         super().__init__(batch_size=(count,), device=device)
         self.envs = [gymnasium.make(name, disable_env_checker=True) for _ in range(count)]
-        self.returns = np.zeros((count, 1), np.float32)
+        self.returns = torch.zeros(count, 1)
         self.views: list[tuple[Any, Any]] = [(None, None)] * count
         self._set_seed(seed)
         self.done_spec = Composite(
@@ -52,7 +52,10 @@ class GymBatch(EnvBase):
 
     def _observations(self) -> TensorDictBase:
         observations, masks = zip(*self.views, strict=True)
-        entries = {"observation": np.array(observations), "action_mask": np.array(masks, bool)}
+        observation = torch.as_tensor(np.array(observations))
+        if observation.is_floating_point():
+            observation = observation.to(torch.get_default_dtype())
+        entries = {"observation": observation, "action_mask": np.array(masks, bool)}
         return TensorDict(entries, self.batch_size, device=self.device)
 
     def _restart(self, index: int) -> tuple[Any, dict]:
@@ -64,17 +67,19 @@ class GymBatch(EnvBase):
             if wanted is None or wanted[index]:
                 self.views[index] = self._view(env, *self._restart(index))
                 self.returns[index] = 0
-        return self._observations().set("episode_return", torch.tensor(self.returns))
+        return self._observations().set("episode_return", self.returns.clone())
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = tensordict.get(self.action_key).tolist()
         steps = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         self.views = list(map(self._view, self.envs, observations, infos))
-        reward = torch.tensor(rewards, dtype=torch.float32).reshape(len(steps), -1).sum(-1, True)
-        self.returns += reward.numpy()
+        reward = (
+            torch.tensor(rewards, dtype=self.returns.dtype).reshape(len(steps), -1).sum(-1, True)
+        )
+        self.returns += reward
         ends = torch.tensor(np.array([terminated, truncated], bool)).unsqueeze(-1)
-        out = self._observations().set("episode_return", torch.tensor(self.returns))
+        out = self._observations().set("episode_return", self.returns.clone())
         return out.update(
             {"reward": reward, "terminated": ends[0], "truncated": ends[1], "done": ends.any(0)}
         )
