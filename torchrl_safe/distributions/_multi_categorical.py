@@ -168,9 +168,11 @@ def multi_kl(p: MaskedMultiCategorical, q: MaskedMultiCategorical) -> Tensor:
     """
     if p.nvec != q.nvec:
         raise ValueError(f"`p` and `q` must have the same `nvec`, found {p.nvec} and {q.nvec}.")
-    if p._uses is not None or q._uses is not None:
-        left, right = (True if dist._uses is None else dist._uses for dist in (p, q))
-        assert_async(left == right, "`p` and `q` must have the same `uses`, found two tables.")
+    tables = [dist._uses for dist in (p, q) if dist._uses is not None]
+    if tables:
+        # No table is the same as one that is all True.
+        are_equal = tables[0] == tables[1] if len(tables) == 2 else tables[0]
+        assert_async(are_equal, "`p` and `q` must have the same `uses`, found two tables.")
     log_q = torch.where(q._log_probs.isneginf(), q._floors(), q._log_probs)
     return p._expectation(p._log_probs - log_q)
 
