@@ -1,0 +1,154 @@
+"""One player's view of a turn-based rollout, as an ordinary padded batch."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from ..functional._mask import as_bool
+from ._keys import Key, path, require
+
+_VALID = ("collector", "mask")
+_TRAJECTORY = ("collector", "traj_ids")
+
+
+def own_turns(
+    data: TensorDictBase,
+    turn_key: NestedKey,
+    *,
+    reward_key: NestedKey = "reward",
+    done_key: NestedKey = "done",
+    terminated_key: NestedKey = "terminated",
+) -> TensorDictBase:
+    """Rebuild a turn-based rollout as one player's own transitions, from turn to turn.
+
+    A turn spans its own step and those up to the player's next turn or the episode's end. Its
+    reward is the span's sum, and the rest of `"next"` comes from the span's last step. A turn is
+    masked if the batch's end, padding, a truncation or a change of `("collector", "traj_ids")`
+    cuts its span while `("next", turn_key)` is False: it has no state to bootstrap from.
+
+    Args:
+        data: Steps with time as the last batch dimension. It is left as it is.
+        turn_key: The entry that says at which steps the player acts.
+        reward_key: The player's reward, under `"next"`.
+        done_key: The episode's end, under `"next"`.
+        terminated_key: An end that does not bootstrap, under `"next"`. If the default is missing,
+            `done_key` stands in.
+
+    Returns:
+        A tensordict of the same batch size, with the turns at the front, in order, and
+        `("collector", "mask")` saying which count. The other steps hold zeros. A masked turn keeps
+        its place, and so does a break for padding, so that an estimator stops there.
+    """
+    _check_time(data)
+    if terminated_key == "terminated" and data.get(("next", "terminated"), None) is None:
+        terminated_key = done_key
+    turn = _per_step(data, path(turn_key), "turn_key")
+    next_turn = _per_step(data, path("next", turn_key), "turn_key")
+    done = _per_step(data, path("next", done_key), "done_key")
+    terminated = _per_step(data, path("next", terminated_key), "terminated_key")
+    reward = _entry(data, path("next", reward_key), "reward_key")
+
+    valid = torch.ones_like(turn, dtype=torch.bool)
+    if data.get(_VALID, None) is not None:
+        valid = as_bool(_per_step(data, _VALID, "data"), "collector/mask")
+    turn = _read(turn, valid, "turn_key")
+    terminated = _read(terminated, valid, "terminated_key")
+    done = _read(done, valid, "done_key") | terminated
+    pauses = ~_following(valid)
+    is_cut = done | pauses | ~valid | _changes_trajectory(data, valid)
+
+    # Every step is in one span. Those that start with no turn are never looked at again.
+    is_last = is_cut | _following(turn)
+    span = is_last.cumsum(-1) - is_last.long()
+    steps = torch.arange(turn.shape[-1], device=turn.device).expand_as(turn)
+    last = _place(steps, span, is_last).gather(-1, span)
+    bootstraps_at_cut = turn & (is_cut & ~terminated).gather(-1, last)
+    is_on_turn = _read(next_turn.gather(-1, last), bootstraps_at_cut, "turn_key")
+    counts = turn & (is_on_turn | ~bootstraps_at_cut)
+
+    width = turn.long() + (counts & (pauses & ~done).gather(-1, last))
+    slot = width.cumsum(-1) - width
+    source, keep = _place(steps, slot, counts), _place(counts, slot, counts)
+
+    out = _take(data.exclude("next", _VALID), source, keep)
+    outcome = data.get("next").copy().set(reward_key, _span_sums(reward, span))
+    out.set("next", _take(outcome, last.gather(-1, source), keep))
+    if (is_init := out.get("is_init", None)) is not None:
+        # An episode may open off turn, and a recurrent state must not run on into it.
+        follows_end = _place(done.gather(-1, last), slot + 1, counts)
+        out.set("is_init", is_init | (keep & follows_end).view_as(is_init))
+    return out.set(_VALID, keep)
+
+
+def _check_time(data: TensorDictBase) -> None:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"`data` must be a tensordict, found {type(data).__name__}.")
+    if not data.batch_dims or "time" in data.names[:-1]:
+        raise ValueError(
+            f"`data` must have time as its last batch dimension, found batch size "
+            f"{list(data.batch_size)} with the names {data.names}."
+        )
+
+
+def _entry(data: TensorDictBase, key: Key, argument: str) -> Tensor:
+    entry = require(data, key, argument, f"Add it, or name another entry with {argument}=...")
+    if not isinstance(entry, Tensor):
+        raise TypeError(f"`{argument}` must name a tensor, found {type(entry).__name__} at {key}.")
+    return entry
+
+
+def _per_step(data: TensorDictBase, key: Key, argument: str) -> Tensor:
+    entry = _entry(data, key, argument)
+    if entry.shape[data.batch_dims :].numel() != 1:
+        raise ValueError(
+            f"`{argument}`: {key} has shape {tuple(entry.shape)}, but must have one value for each "
+            f"step of the batch, {tuple(data.batch_size)}. If a group holds several players, split "
+            "it and call own_turns on each seat: data.copy().set(group, data[group][..., seat])"
+            '.set(("next", group), data["next", group][..., seat]).'
+        )
+    return entry.reshape(data.batch_size)
+
+
+def _read(flag: Tensor, wanted: Tensor, argument: str) -> Tensor:
+    return as_bool(flag.masked_fill(~wanted, 0), argument)
+
+
+def _following(x: Tensor) -> Tensor:
+    """Each step's successor, and 0 after the last."""
+    return torch.cat([x[..., 1:], torch.zeros_like(x[..., :1])], -1)
+
+
+def _changes_trajectory(data: TensorDictBase, valid: Tensor) -> Tensor:
+    """Where rollouts were joined end to end, only the collector's ids show the seam."""
+    if data.get(_TRAJECTORY, None) is None:
+        return torch.zeros_like(valid)
+    ids = _per_step(data, _TRAJECTORY, "data")
+    return ids != _following(ids)
+
+
+def _place(x: Tensor, slot: Tensor, chosen: Tensor) -> Tensor:
+    """Move the chosen steps to their slots, with 0 elsewhere. A spare slot takes the others."""
+    length = x.shape[-1]
+    slots = x.new_zeros((*x.shape[:-1], length + 1))
+    return slots.scatter(-1, slot.masked_fill(~chosen, length), x)[..., :length]
+
+
+def _span_sums(reward: Tensor, span: Tensor) -> Tensor:
+    """Each step's span's sum. A difference of running sums would spread NaN and rounding."""
+    wide = reward.float() if reward.dtype in (torch.float16, torch.bfloat16) else reward
+    time = span.ndim - 1
+    index = span.reshape(span.shape + (1,) * (reward.ndim - span.ndim)).expand_as(reward)
+    sums = torch.zeros_like(wide).scatter_add(time, index, wide)
+    return sums.gather(time, index).to(reward.dtype)
+
+
+def _take(data: TensorDictBase, steps: Tensor, keep: Tensor) -> TensorDictBase:
+    """Indexing, unlike `gather`, also takes ragged groups and entries that are not tensors."""
+    rows = torch.meshgrid(
+        *(torch.arange(n, device=steps.device) for n in steps.shape), indexing="ij"
+    )
+    taken = data[(*rows[:-1], steps)].masked_fill(~keep, 0)
+    return taken.refine_names(*data.names)
