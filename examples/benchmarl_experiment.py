@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from shared.checkpoints import Replay, load_weights
 from shared.envs import ForagingBatch
 from shared.run import Report, RunSettings, finite_total, parse
 from torchrl_safe import benchmarl as safe
@@ -86,15 +87,16 @@ def with_team_return(batch: TensorDictBase) -> TensorDictBase:
 
 
 class Recorder(Callback):
-    def __init__(self, report: Report) -> None:
+    def __init__(self, experiment: Experiment, report: Report) -> None:
         super().__init__()
-        self.report = report
+        self.experiment, self.report = experiment, report
 
     def on_batch_collected(self, batch: TensorDictBase) -> None:
         self.report.record(with_team_return(batch))
 
     def on_train_end(self, training_td: TensorDictBase, group: str) -> None:
         finite_total(training_td.mean())
+        self.report.end_batch(self.experiment.losses["agents"], training_td)
 
 
 def build(settings: Settings, folder: str) -> Experiment:
@@ -129,13 +131,26 @@ def build(settings: Settings, folder: str) -> Experiment:
     return Experiment(task, algorithm, model, settings.seed, config)
 
 
-def main(settings: Settings) -> None:
+def train(experiment: Experiment, settings: Settings) -> None:
     report = Report(settings.algorithm, settings)
+    for group, loss in experiment.losses.items():
+        parts = {"loss": loss, "replay": Replay(experiment.replay_buffers[group])}
+        parts |= experiment.optimizers[group]
+        report.track(**{f"{group}/{name}": part for name, part in parts.items()})
+    experiment.total_frames = report.frames
+    experiment.n_iters_performed = report.frames // settings.frames_per_batch
+    experiment.callbacks.append(Recorder(experiment, report))
+    experiment.run()
+    report.save(experiment.losses["agents"])
+
+
+def main(settings: Settings) -> None:
     with tempfile.TemporaryDirectory() as folder:
         experiment = build(settings, folder)
-        experiment.callbacks.append(Recorder(report))
-        experiment.run()
-    report.save(experiment.losses["agents"])
+        if settings.evaluate:
+            load_weights(experiment.losses["agents"], settings.evaluate)
+        else:
+            train(experiment, settings)
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
         steps = experiment.env_func().rollout(
             experiment.max_steps, experiment.policy, break_when_any_done=False

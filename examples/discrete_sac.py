@@ -1,16 +1,20 @@
-"""Discrete SAC on Taxi, with its action mask, or on CartPole."""
+"""Discrete SAC on Taxi, with its action mask, on CartPole, or on an environment of your own."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium.spaces import Discrete
 from tensordict.nn import TensorDictModule
 from torch import nn
 
+from shared.checkpoints import load_weights
 from shared.envs import GymBatch, greedy_return
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
+from shared.spaces import NOWHERE
 
 
 @dataclass(kw_only=True)
@@ -53,7 +57,10 @@ CARTPOLE = Settings(
 
 def main(settings: Settings, rl: Any) -> None:
     env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
-    actions = env.action_spec.n
+    if not isinstance(env.spaces.actions, Discrete):
+        sys.exit(f"SAC needs a Q-value for each action, so use ppo.py for {env.spaces.actions}.")
+    print(f"action mask: {env.spaces.mask_source}")
+    actions = env.spaces.logits
     logits = network(env, actions, settings.hidden, nn.ReLU)
     q_values = network(env, actions, settings.hidden, nn.ReLU)
     actor = masked_actor(logits, rl.MaskedCategorical, neg_inf=settings.neg_inf).to(settings.device)
@@ -70,11 +77,14 @@ def main(settings: Settings, rl: Any) -> None:
         target_entropy_weight=settings.target_entropy_weight or 0.0,
     )
     loss.make_value_estimator(gamma=settings.gamma)
-    # The collector's random actions would ignore a mask.
-    is_masked = "action_mask" in env.envs[0].reset()[1]
-    random_frames = 0 if is_masked else settings.random_frames
-    report = Report("sac", settings)
-    train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
+    if settings.evaluate:
+        load_weights(loss, settings.evaluate)
+    else:
+        env.envs[0].reset()  # part of the random stream on which the stored curves were drawn
+        # The collector's random actions would ignore a mask.
+        random_frames = settings.random_frames if env.spaces.mask_source == NOWHERE else 0
+        report = Report("sac", settings)
+        train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
     print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
 
 

@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules import MLP
 
+from shared.checkpoints import load_weights
 from shared.envs import ForagingBatch, mean_return
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor
@@ -61,7 +62,6 @@ def main(settings: Settings, rl: Any) -> None:
     actions = env.full_action_spec["agents", "action"].n
     logits = MLP(features, actions, num_cells=settings.hidden, activation_class=nn.ReLU)
     actor = masked_actor(logits, rl.MaskedCategorical, "agents").to(settings.device)
-    report = Report(settings.algorithm, settings)
 
     def critic(name: str, outputs: int) -> TensorDictModule:
         net = CentralCritic(agents, features, outputs, settings.hidden).to(settings.device)
@@ -71,7 +71,6 @@ def main(settings: Settings, rl: Any) -> None:
         values = critic("state_value", 1)
         estimator = rl.MultiAgentGAE(gamma=settings.gamma, lmbda=0.9, value_network=values)
         loss = rl.MAPPOLoss(actor, values, entropy_coeff=settings.alpha)
-        train_on_policy(env, actor, estimator, loss, settings, report)
     else:
         loss = rl.DiscreteSACLoss(
             actor,
@@ -85,7 +84,14 @@ def main(settings: Settings, rl: Any) -> None:
         shared = {key: ("agents", f"team_{key}") for key in ("reward", "done", "terminated")}
         loss.set_keys(action=("agents", "action"), **shared)
         loss.make_value_estimator(gamma=settings.gamma)
-        train_off_policy(env, actor, loss, settings, report, postproc=share_with_agents)
+
+    if settings.evaluate:
+        load_weights(loss, settings.evaluate)
+    elif settings.algorithm == "mappo":
+        train_on_policy(env, actor, estimator, loss, settings, Report("mappo", settings))
+    else:
+        report = Report(settings.algorithm, settings)
+        train_off_policy(env, actor, loss, settings, report, share_with_agents)
 
     def play_at_random(state: TensorDictBase) -> TensorDictBase:
         mask = state["agents", "action_mask"]

@@ -1,4 +1,4 @@
-"""PPO on Taxi, with its action mask, or on CartPole."""
+"""PPO on Taxi, with its action mask, on CartPole, or on a Gymnasium environment of your own."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from tensordict.nn import TensorDictModule
 from torch import nn
 
+from shared.checkpoints import load_weights
 from shared.envs import GymBatch, greedy_return
 from shared.loops import OnPolicySettings, train_on_policy
 from shared.networks import masked_actor, network
@@ -42,7 +43,8 @@ CARTPOLE = Settings(
 
 def main(settings: Settings, rl: Any) -> None:
     env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
-    logits = network(env, env.action_spec.n, settings.hidden, nn.Tanh)
+    print(f"action mask: {env.spaces.mask_source}")
+    logits = network(env, env.spaces.logits, settings.hidden, nn.Tanh)
     values = network(env, 1, settings.hidden, nn.Tanh)
     actor = masked_actor(logits, rl.MaskedCategorical).to(settings.device)
     critic = TensorDictModule(values, ["observation"], ["state_value"]).to(settings.device)
@@ -55,7 +57,10 @@ def main(settings: Settings, rl: Any) -> None:
         entropy_coeff=settings.entropy_coeff,
         normalize_advantage=True,
     )
-    train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings))
+    if settings.evaluate:
+        load_weights(loss, settings.evaluate)
+    else:
+        train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings))
     print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
 
 

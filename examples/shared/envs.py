@@ -1,14 +1,19 @@
 """Gymnasium and Level-Based Foraging as batched TorchRL environments with action masks."""
 
 import sys
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Unbounded
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from .spaces import Spaces
+
+LONGEST_EPISODE = 10_000
 
 
 class GymBatch(EnvBase):
@@ -20,35 +25,49 @@ class GymBatch(EnvBase):
 
     def __init__(self, name: str, count: int, seed: int, device: str = "cpu") -> None:
         super().__init__(batch_size=(count,), device=device)
-        self.envs = [gymnasium.make(name, disable_env_checker=True) for _ in range(count)]
+        self.envs = [self._make(name) for _ in range(count)]
         self.returns = torch.zeros(count, 1)
         self.views: list[tuple[Any, Any]] = [(None, None)] * count
-        self._set_seed(seed)
         self.done_spec = Composite(
             {key: Binary(1, (count, 1), dtype=torch.bool) for key in ("terminated", "truncated")},
             shape=(count,),
         )
         self._declare_specs(count)
+        self._set_seed(seed)
+
+    @staticmethod
+    def _make(name: str) -> gymnasium.Env:
+        try:
+            return gymnasium.make(name, disable_env_checker=True)
+        except (gymnasium.error.Error, ModuleNotFoundError) as error:
+            sys.exit(f"--env {name}: {error}")
 
     def _declare_specs(self, count: int) -> None:
-        space, choices = self.envs[0].observation_space, self.envs[0].action_space
-        if not isinstance(choices, gymnasium.spaces.Discrete):
-            sys.exit(f"--env needs discrete actions, as Taxi-v4 has; found {choices}.")
-        actions = int(choices.n)
+        self.spaces = Spaces(self.envs[0])
+        states, choices, logits = self.spaces.observations, self.spaces.actions, self.spaces.logits
         self.observation_spec = Composite(
-            observation=Categorical(int(space.n), (count,))
-            if isinstance(space, gymnasium.spaces.Discrete)
-            else Unbounded((count, *space.shape)),
-            action_mask=Binary(actions, (count, actions), dtype=torch.bool),
+            observation=Categorical(int(states.n), (count,))
+            if isinstance(states, gymnasium.spaces.Discrete)
+            else Unbounded((count, int(gymnasium.spaces.flatdim(states)))),
+            action_mask=Binary(logits, (count, logits), dtype=torch.bool),
             episode_return=Unbounded((count, 1)),
             shape=(count,),
         )
-        self.action_spec = Categorical(actions, (count,))
+        self.action_spec = (
+            Categorical(logits, (count,))
+            if isinstance(choices, gymnasium.spaces.Discrete)
+            else MultiCategorical(choices.nvec.ravel().tolist()).expand(count, choices.nvec.size)
+        )
         self.reward_spec = Unbounded((count, 1))
 
-    def _view(self, env: gymnasium.Env, observation: Any, info: dict) -> tuple[Any, Any]:
-        mask = info.get("action_mask")
-        return observation, np.ones(env.action_space.n) if mask is None else mask
+    def _view(
+        self, env: gymnasium.Env, observation: Any, info: dict, is_terminal: bool = False
+    ) -> tuple[Any, Any]:
+        mask = self.spaces.mask(env, observation, info, is_terminal)
+        return self.spaces.observation(observation), mask
+
+    def _act(self, env: gymnasium.Env, action: Any) -> tuple:
+        return env.step(self.spaces.action(action))
 
     def _observations(self) -> TensorDictBase:
         observations, masks = zip(*self.views, strict=True)
@@ -71,9 +90,9 @@ class GymBatch(EnvBase):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = tensordict.get(self.action_key).tolist()
-        steps = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
+        steps = list(map(self._act, self.envs, actions))
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
-        self.views = list(map(self._view, self.envs, observations, infos))
+        self.views = list(map(self._view, self.envs, observations, infos, terminated))
         reward = (
             torch.tensor(rewards, dtype=self.returns.dtype).reshape(len(steps), -1).sum(-1, True)
         )
@@ -126,7 +145,10 @@ class ForagingBatch(GymBatch):
         )
         self.reward_spec = Unbounded((count, 1))
 
-    def _view(self, env: gymnasium.Env, observation: Any, info: dict) -> tuple[Any, Any]:
+    def _act(self, env: gymnasium.Env, action: Any) -> tuple:
+        return env.step(action)
+
+    def _view(self, env: gymnasium.Env, observation: Any, *_: Any) -> tuple[Any, Any]:
         joint = np.array([[a.value for a in each] for each in env.unwrapped.get_valid_actions()])
         mask = np.zeros((len(observation), env.action_space[0].n), bool)
         mask[np.arange(len(observation)), joint] = True
@@ -139,20 +161,28 @@ class ForagingBatch(GymBatch):
 
 
 @torch.no_grad()
-def mean_return(env: GymBatch, policy: Any, *, greedy: bool = True) -> float:
+def episode_returns(env: GymBatch, policy: Any, *, greedy: bool = True) -> torch.Tensor:
     """Play one episode in each copy of the environment."""
-    returns = torch.full(env.batch_size, torch.nan, device=env.device)
+    returns = torch.zeros(env.batch_size, device=env.device)
+    is_over = torch.zeros_like(returns, dtype=torch.bool)
     state = env.reset()
     with set_exploration_type(ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM):
-        while returns.isnan().any():
+        for _ in range(LONGEST_EPISODE):
             step, state = env.step_and_maybe_reset(policy(state))
-            is_first_end = step["next", "done"][:, 0] & returns.isnan()
-            returns = torch.where(is_first_end, step["next", "episode_return"][:, 0], returns)
-    return returns.mean().item()
+            returns = returns.where(is_over, step["next", "episode_return"][:, 0])
+            is_over |= step["next", "done"][:, 0]
+            if is_over.all():
+                return returns
+    warnings.warn(f"An episode was cut after {LONGEST_EPISODE} steps.", stacklevel=1)
+    return returns
+
+
+def mean_return(env: GymBatch, policy: Any, *, greedy: bool = True) -> float:
+    return episode_returns(env, policy, greedy=greedy).mean().item()
 
 
 def greedy_return(name: str, policy: Any, device: str) -> float:
     """Over all start states on Taxi, and over 20 episodes elsewhere."""
-    is_taxi = name.startswith("Taxi")
+    is_taxi = name.startswith("Taxi-v")
     env = TaxiStarts(name, device) if is_taxi else GymBatch(name, 20, 10_000, device)
     return mean_return(env, policy)

@@ -1,16 +1,21 @@
 """The two TorchRL training loops: on-policy for PPO, and off-policy for SAC."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
 from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
+from .checkpoints import Replay
 from .run import Report, RunSettings, descend
+
+Prepare = Callable[[TensorDictBase], TensorDictBase]
 
 
 @dataclass(kw_only=True)
@@ -41,32 +46,63 @@ class OffPolicySettings(LoopSettings):
     """How much of the target critics an update keeps."""
 
 
-def _collector(env: EnvBase, actor: Any, settings: LoopSettings, **options: Any) -> Collector:
+def _batches(
+    env: EnvBase, actor: Any, settings: LoopSettings, report: Report, **options: Any
+) -> Iterator[TensorDictBase]:
+    """Collect and record the frames that are still to come."""
     size = settings.frames_per_batch
-    total = math.ceil(settings.frames / size) * size
-    return Collector(env, actor, frames_per_batch=size, total_frames=total, **options)
+    total = math.ceil((settings.frames - report.frames) / size) * size
+    if total <= 0:
+        return
+    if report.frames:  # a resumed run must not replay its first episodes
+        env.set_seed(settings.seed + report.frames)
+        options["init_random_frames"] = max(0, options.get("init_random_frames", 0) - report.frames)
+    collector = Collector(env, actor, frames_per_batch=size, total_frames=total, **options)
+    for batch in collector:
+        report.record(batch)
+        yield batch
+        collector.update_policy_weights_()
+    collector.shutdown()
+
+
+def _counted(batch: TensorDictBase) -> TensorDictBase:
+    """The steps in one row, without padding, which would only take up room in a buffer."""
+    keep = batch.get(("collector", "mask"), None)
+    return batch.flatten() if keep is None else batch[keep]
 
 
 def train_on_policy(
-    env: EnvBase, actor: Any, estimator: Any, loss: Any, settings: OnPolicySettings, report: Report
+    env: EnvBase,
+    actor: Any,
+    estimator: Any,
+    loss: Any,
+    settings: OnPolicySettings,
+    report: Report,
+    prepare: Prepare = lambda batch: batch,
 ) -> None:
+    """`prepare` turns a collected batch into the transitions to learn from."""
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, eps=1e-5, fused=True)
-    buffer = ReplayBuffer(
-        storage=LazyTensorStorage(settings.frames_per_batch, device=settings.device),
-        sampler=SamplerWithoutReplacement(),
-        batch_size=settings.batch_size,
-    )
-    collector = _collector(env, actor, settings)
-    for batch in collector:
-        optimizer.param_groups[0]["lr"] = settings.lr * (1 - report.frames / settings.frames)
-        report.record(batch)
+    report.track(loss=loss, optimizer=optimizer)
+    buffer, frames = ReplayBuffer(), report.frames
+    for batch in map(prepare, _batches(env, actor, settings, report)):
+        optimizer.param_groups[0]["lr"] = settings.lr * (1 - frames / settings.frames)
+        frames = report.frames
         batch["next", "reward"] = batch["next", "reward"] * settings.reward_scale
-        buffer.extend(estimator(batch).flatten())
+        steps = _counted(estimator(batch))
+        if not len(steps):
+            continue
+        if len(steps) != len(buffer):  # each batch must replace the whole of the last
+            buffer = ReplayBuffer(
+                storage=LazyTensorStorage(len(steps), device=settings.device),
+                sampler=SamplerWithoutReplacement(),
+                batch_size=settings.batch_size,
+            )
+        buffer.extend(steps)
         for _ in range(settings.epochs):
             for minibatch in buffer:
-                descend(loss(minibatch), optimizer, settings.max_grad_norm)
-        collector.update_policy_weights_()
-    collector.shutdown()
+                metrics = loss(minibatch)
+                descend(metrics, optimizer, settings.max_grad_norm)
+        report.end_batch(loss, metrics)
     report.save(loss)
 
 
@@ -76,25 +112,29 @@ def train_off_policy(
     loss: Any,
     settings: OffPolicySettings,
     report: Report,
+    prepare: Prepare = lambda batch: batch,
+    exploration: Any = None,
     **collector_options: Any,
 ) -> None:
+    """`exploration` is a part of `actor` to anneal after each batch, such as an `EGreedyModule`."""
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
     targets = SoftUpdate(loss, eps=settings.polyak)
+    capacity = max(settings.frames, report.frames) + settings.frames_per_batch
     buffer = ReplayBuffer(
-        storage=LazyTensorStorage(
-            settings.frames + settings.frames_per_batch, device=settings.device
-        ),
-        batch_size=settings.batch_size,
+        storage=LazyTensorStorage(capacity, device=settings.device), batch_size=settings.batch_size
     )
-    collector = _collector(env, actor, settings, **collector_options)
-    for batch in collector:
-        report.record(batch)
-        buffer.extend(batch.select(*loss.in_keys).flatten())
-        if report.frames < settings.random_frames:
-            continue
-        for _ in range(settings.updates_per_batch):
-            descend(loss(buffer.sample()), optimizer)
-            targets.step()
-        collector.update_policy_weights_()
-    collector.shutdown()
+    report.track(loss=loss, optimizer=optimizer, replay=Replay(buffer))
+    if exploration is not None:
+        report.track(exploration=exploration)
+    metrics = None
+    for batch in _batches(env, actor, settings, report, **collector_options):
+        buffer.extend(_counted(prepare(batch)).select(*loss.in_keys))
+        if len(buffer) and report.frames >= settings.random_frames:
+            for _ in range(settings.updates_per_batch):
+                metrics = loss(buffer.sample())
+                descend(metrics, optimizer)
+                targets.step()
+        if exploration is not None:
+            exploration.step(batch.numel())
+        report.end_batch(loss, metrics)
     report.save(loss)

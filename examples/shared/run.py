@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,9 +18,13 @@ import tyro
 from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from torchrl import modules, objectives
+from torchrl.record.loggers import TensorboardLogger
 from tqdm import tqdm
 
 import torchrl_safe
+
+from . import checkpoints
+from .ranges import check_ranges, flag
 
 PACKAGES = (
     "torchrl_safe",
@@ -29,9 +33,13 @@ PACKAGES = (
     "torchrl",
     "gymnasium",
     "lbforaging",
+    "pettingzoo",
     "benchmarl",
     "vmas",
 )
+# What may change when a run is resumed. The paths, and where it ran, are not taken over from it.
+PATHS, PLACE = ("out", "resume", "evaluate"), ("device", "threads")
+ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every")
 
 
 @dataclass(kw_only=True)
@@ -48,10 +56,17 @@ class RunSettings:
     """Whose distribution and losses to import."""
     threads: int = 1
     """CPU threads. Networks this small gain little from more."""
+    checkpoint_every: int = 10_000
+    """Frames between two checkpoints."""
+    resume: Path | None = None
+    """The folder of a run to carry on from its last checkpoint, with its settings."""
+    evaluate: Path | None = None
+    """A run's folder, or its checkpoint.pt, to evaluate without training."""
 
     def __post_init__(self) -> None:
-        if self.frames < 1:
-            sys.exit(f"--frames must be 1 or more, found {self.frames}.")
+        check_ranges(vars(self))
+        if self.resume and self.evaluate:
+            sys.exit("--resume trains and --evaluate does not. Pass one of them.")
 
 
 Settings = TypeVar("Settings", bound=RunSettings)
@@ -65,10 +80,31 @@ def parse(*presets: Settings, by: tuple[str, ...] = ("env",)) -> Settings:
     given = {name: value for name, value in vars(peek.parse_known_args()[0]).items() if value}
     best = max(presets, key=lambda preset: sum(getattr(preset, k) == v for k, v in given.items()))
     settings = tyro.cli(type(best), default=best, description=sys.modules["__main__"].__doc__)
+    if settings.resume or settings.evaluate:
+        settings = _with_saved_defaults(settings)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*missing transforms required")  # no policy here recurs
     torch.set_num_threads(settings.threads)
     torch.manual_seed(settings.seed)
+    return settings
+
+
+def _with_saved_defaults(given: Settings) -> Settings:
+    if given.resume:
+        saved = checkpoints.read_state(given.resume)["settings"]
+    else:
+        saved = checkpoints.settings_beside(given.evaluate)
+    if foreign := sorted(saved.keys() - vars(given).keys()):
+        sys.exit(f"{given.resume or given.evaluate} is another script's run: it has {foreign}.")
+    saved = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in saved.items()
+        if name not in PATHS + PLACE
+    }
+    settings = tyro.cli(type(given), default=replace(given, **saved))
+    for name, value in saved.items():
+        if given.resume and name not in ADJUSTABLE and getattr(settings, name) != value:
+            sys.exit(f"{flag(name)} cannot change with --resume: the run has {value}.")
     return settings
 
 
@@ -102,19 +138,32 @@ def descend(
 
 
 class Report:
-    """A progress bar while training runs; then the curve, its plot and a checkpoint."""
+    """A run's progress bar, TensorBoard log and checkpoints; at its end, the curve and its plot."""
 
     def __init__(self, name: str, settings: RunSettings) -> None:
         self.title = f"{name}-{settings.env}-{settings.impl}-seed{settings.seed}"
-        self.folder = settings.out or Path("runs") / self.title
+        self.folder = settings.out or settings.resume or Path("runs") / self.title
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.settings = asdict(settings) | dict.fromkeys(PATHS)
         installed = {package.name.lower(): package.version for package in distributions()}
         versions = {name: installed[name] for name in PACKAGES if name in installed}
-        about = {"settings": asdict(settings) | {"out": None}, "versions": versions}
-        (self.folder / "run.json").write_text(json.dumps(about, indent=2))
-        self.bar = tqdm(total=settings.frames, unit="frame", mininterval=1)
-        self.curve: list[tuple[int, float]] = []
-        self.frames, self.start = 0, time.perf_counter()
+        about = {"settings": self.settings, "versions": versions}
+        (self.folder / checkpoints.ABOUT).write_text(json.dumps(about, indent=2))
+
+        self.resumed = checkpoints.read_state(settings.resume) if settings.resume else {}
+        self.parts: dict[str, Any] = {}
+        self.curve: list[tuple[int, float]] = self.resumed.get("curve", [])
+        self.frames = self.first_frame = self.last_checkpoint = self.resumed.get("frames", 0)
+        self.logger = TensorboardLogger("tensorboard", str(self.folder))
+        self.bar = tqdm(total=settings.frames, initial=self.frames, unit="frame", mininterval=1)
+        self.start = time.perf_counter()
+
+    def track(self, **parts: Any) -> None:
+        """Keep these `state_dict`s in the checkpoints, and load them if the run is resumed."""
+        self.parts |= parts
+        if self.resumed:
+            for name, part in parts.items():
+                part.load_state_dict(self.resumed["parts"].pop(name))
 
     def record(self, batch: TensorDictBase) -> None:
         """Note the mean return of the episodes that ended in a batch, or else the last one."""
@@ -123,12 +172,31 @@ class Report:
         if len(ended) or self.curve:
             latest = ended.mean().item() if len(ended) else self.curve[-1][1]
             self.curve.append((self.frames, latest))
+            self.logger.log_scalar("return", latest, self.frames)
             self.bar.set_postfix_str(f"return {latest:.2f}", refresh=False)
         self.bar.update(batch.numel())
 
+    def end_batch(self, loss: torch.nn.Module, metrics: TensorDictBase | None) -> None:
+        """Log what the loss gave in the last update, and write a checkpoint if one is due."""
+        for name, value in ({} if metrics is None else metrics).items():
+            self.logger.log_scalar(name, value.detach().float().mean().item(), self.frames)
+        if self.frames - self.last_checkpoint >= self.settings["checkpoint_every"]:
+            self._checkpoint(loss)
+
+    def _checkpoint(self, loss: torch.nn.Module) -> None:
+        """Each of the two files stands alone, so a run may be killed between them."""
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        state = {"settings": self.settings, "frames": self.frames, "curve": self.curve}
+        checkpoints.write(loss.state_dict(), self.folder / checkpoints.WEIGHTS)
+        checkpoints.write(state | {"parts": parts}, self.folder / checkpoints.STATE)
+        self.logger.experiment.flush()
+        self.last_checkpoint = self.frames
+
     def save(self, loss: torch.nn.Module) -> None:
         self.bar.close()
-        speed = self.frames / (time.perf_counter() - self.start)
+        speed = (self.frames - self.first_frame) / (time.perf_counter() - self.start)
+        self._checkpoint(loss)
+        self.logger.experiment.close()
         with (self.folder / "curve.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("frames", "return"), *self.curve])
         figure = Figure(layout="tight")
@@ -136,5 +204,4 @@ class Report:
         axes.set_title(self.title)
         axes.plot(*zip(*self.curve, strict=True))
         figure.savefig(self.folder / "curve.png")
-        torch.save(loss.state_dict(), self.folder / "checkpoint.pt")
         print(f"{speed:.0f} frames a second; the curve and the checkpoint are in {self.folder}")
