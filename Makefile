@@ -4,9 +4,9 @@ BIN := .venv/bin
 OLD_BIN := .venv-benchmarl/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
-CURVES := $(BIN)/python examples/benchmarks/return_curves.py --benchmarl-python $(OLD_BIN)/python
+TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
-.PHONY: demo test test-benchmarl lint docs curves gpu-check
+.PHONY: demo test test-benchmarl lint docs twins curves figures gpu-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/nan_demo.py
@@ -27,14 +27,19 @@ lint: .venv/.everything
 docs: .venv/.everything
 	$(BIN)/mkdocs build --strict --quiet
 
-curves: .venv/.examples .venv-benchmarl/.everything
-	$(CURVES) --jobs 2
+twins: .venv/.examples .venv-benchmarl/.everything
+	$(BIN)/python examples/benchmarks/twin_runs.py $(TRAINING) $(FLAGS)
 
-gpu-check: .venv/.everything .venv-benchmarl/.everything
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device found.')"
-	$(BIN)/python -m pytest -k cuda --backend inductor
-	$(BIN)/python examples/benchmarks/lock_step.py --device cuda
-	$(CURVES) --jobs 4 --device cuda
+curves: twins
+	$(BIN)/python examples/benchmarks/return_curves.py $(TRAINING)
+
+figures: .venv/.examples
+	$(BIN)/python examples/benchmarks/draw_docs.py
+
+# Installs nothing, not even this package.
+gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	$(PYTHON) examples/benchmarks/gpu_check.py $(FLAGS)
 
 # torch goes in first, so that no other package chooses its build.
 .venv/.torch .venv-benchmarl/.torch: constraints.txt

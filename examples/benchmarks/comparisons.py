@@ -1,6 +1,8 @@
 """What is compared, and within what margin. The margins are fixed before any run."""
 
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 # A share of the span from a random policy's return to the best one's. The share is smaller
 # where the curves vary little from seed to seed, since a few seeds can then decide it.
@@ -9,22 +11,37 @@ TAXI_MARGIN = 10.0  # 5% of -200 to 8
 FORAGING_MARGIN = 0.05  # 10% of 0.5 to 1
 NAVIGATION_MARGIN = 0.11  # 5% of -1.3 to 0.9, from BenchMARL's own MAPPO on a seed not used here
 
+Chosen = TypeVar("Chosen", bound="Pair")
+
 
 @dataclass(frozen=True)
-class Comparison:
-    """Two arms, each a module under examples/ with its flags, and the verdict that should come."""
+class Pair:
+    """Two arms, each a module under examples/ with its flags."""
 
     name: str
     ours: str
     theirs: str
+
+    @property
+    def needs_benchmarl(self) -> bool:
+        return "benchmarl" in self.ours
+
+
+@dataclass(frozen=True)
+class Comparison(Pair):
+    """Arms that run freely over many seeds, and the verdict that should come."""
+
     margin: float
     seeds: int = 10
     expected: str = "match"
     labels: tuple[str, str] = ("torchrl_safe", "TorchRL")
 
-    @property
-    def needs_benchmarl(self) -> bool:
-        return "benchmarl" in self.ours
+
+@dataclass(frozen=True)
+class Twin(Pair):
+    """Arms that run once, with the noise taken out. Only a control should part."""
+
+    is_control: bool = False
 
 
 def _both(
@@ -70,3 +87,34 @@ COMPARISONS = (
         labels=("shuffled advantages", "TorchRL"),
     ),
 )
+
+
+def _twin(name: str, command: str, ours: str = "", theirs: str = "") -> Twin:
+    both = f"benchmarks.twin_arm {command} --impl"
+    arms = f"{both} safe {ours}".strip(), f"{both} torchrl {theirs}".strip()
+    return Twin(name, *arms, is_control=name.startswith("control"))
+
+
+# They start in this order, so the longest are first. A twin needs no comparison of its name.
+TWINS = (
+    _twin("sac-cartpole", "discrete_sac --env CartPole-v1"),
+    _twin("masac-navigation", "benchmarl_experiment --algorithm masac --env navigation"),
+    _twin("masac-foraging", "benchmarks.benchmarl_aligned --algorithm masac"),
+    _twin("mappo-navigation", "benchmarl_experiment --algorithm mappo --env navigation"),
+    _twin("mappo-foraging", "benchmarl_experiment --algorithm mappo"),
+    _twin("sac-taxi", "discrete_sac --env Taxi-v4", theirs="--neg-inf=-1e9"),
+    _twin("ppo-taxi", "ppo --env Taxi-v4"),
+    _twin("ppo-cartpole", "ppo --env CartPole-v1"),
+    _twin("control-unaligned", "benchmarl_experiment --algorithm masac"),
+    _twin("control-1-percent", "ppo --env CartPole-v1", ours="--clip-epsilon 0.202"),
+)
+
+
+def check_names(flag: str, given: Iterable[str], accepted: Collection[str]) -> None:
+    if unknown := set(given) - set(accepted):
+        raise ValueError(f"--{flag} accepts {list(accepted)}, found {sorted(unknown)}.")
+
+
+def choose(pairs: Sequence[Chosen], only: Collection[str]) -> list[Chosen]:
+    check_names("only", only, [pair.name for pair in pairs])
+    return [pair for pair in pairs if pair.name in only or not only]
