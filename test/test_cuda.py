@@ -1,10 +1,12 @@
 """Training as it is done on a GPU. Without one the CPU stands in, and no graph is captured."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from tensordict.nn import CudaGraphModule
+from torch.utils._pytree import SUPPORTED_NODES
 
 import torchrl_safe as safe
 from support import (
@@ -85,6 +87,13 @@ def never_waiting(where):
         if where == "cuda":
             torch.cuda.set_sync_debug_mode("error")
             undo.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def keep_pytrees():
+    """tensordict 0.11's `CudaGraphModule` unregisters its classes, for the later tests too."""
+    with mock.patch.dict(SUPPORTED_NODES):
         yield
 
 
