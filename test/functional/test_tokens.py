@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import FLOATS, INF, NAN, close
@@ -29,6 +30,28 @@ def by_formula(logits, tokens, mask, temperature):
     log_probs = (logits.double() / (temperature or 1)).log_softmax(-1)
     entropy = -(log_probs.exp() * log_probs.masked_fill(log_probs.isinf(), 0)).sum(-1)
     return log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1) * mask, entropy * mask
+
+
+def capped(logits, softcap):
+    if softcap is None:
+        return logits
+    return (softcap * (logits / softcap).tanh()).masked_fill(logits == -INF, -INF)
+
+
+class Calls(TorchDispatchMode):
+    """Records the matrix products, and the operations that wait for the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.product_dtypes, self.multiplications, self.waits = set(), 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm_):
+            self.product_dtypes |= {x.dtype for x in args[-2:]}
+            self.multiplications += args[-2].numel() * args[-1].shape[1]
+        waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        self.waits += bool(waiting & set(func.tags))
+        return func(*args, **(kwargs or {}))
 
 
 def assert_agree(found, expected, leaves, tol):
@@ -78,8 +101,9 @@ def test_from_logits_against_float64(sizes, dtype, temperature, autocast):
     st.sampled_from(FLOATS),
     temperatures,
     st.booleans(),
+    st.sampled_from([None, 1.5]),
 )
-def test_from_hidden_against_float64(sizes, dtype, temperature, autocast):
+def test_from_hidden_against_float64(sizes, dtype, temperature, autocast, softcap):
     shape, vocabulary = sizes
     ruled_out = min(1024, vocabulary // 2)  # in the largest vocabulary, a whole tile
     tokens, mask = torch.randint(ruled_out, vocabulary, shape), torch.rand(shape) < 0.7
@@ -88,11 +112,58 @@ def test_from_hidden_against_float64(sizes, dtype, temperature, autocast):
     )
     bias[:ruled_out] = -INF
     leaves = [x.requires_grad_() for x in (hidden, weight, bias)]
-    options = {"bias": bias, "temperature": temperature, "with_entropy": True}
+    options = {"bias": bias, "temperature": temperature, "with_entropy": True, "softcap": softcap}
     with torch.autocast(hidden.device.type, enabled=autocast):
         found = token_log_probs_from_hidden(hidden, weight, tokens, mask, **options)
-    logits = hidden.double() @ weight.double().T + bias.double()
+    logits = capped(hidden.double() @ weight.double().T + bias.double(), softcap)
     assert_agree(found, by_formula(logits, tokens, mask, temperature), leaves, 2 * tolerance(dtype))
+
+
+def test_softcap_with_logits_far_beyond_the_cap():
+    hidden, weight = (3 * torch.randn(n, 16) for n in (6, 1500))
+    tokens, leaves = torch.randint(1500, (6,)), [hidden.requires_grad_(), weight.requires_grad_()]
+    logits = hidden.double() @ weight.double().T
+    assert logits.min() < -60 < 60 < logits.max()
+    found = token_log_probs_from_hidden(
+        hidden, weight, tokens, softcap=30, temperature=2, with_entropy=True
+    )
+    assert_agree(found, by_formula(capped(logits, 30), tokens, 1, 2), leaves, 2e-5)
+
+
+@pytest.mark.parametrize("compute_dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_only_the_products_are_in_the_compute_dtype(compute_dtype, dtype, with_entropy):
+    """Eighths of small integers multiply exactly in every dtype, so any error is the softmax's."""
+    hidden, weight = (torch.randint(-4, 5, (n, 4)).to(dtype) for n in (1100, 1030))
+    leaves = [x.requires_grad_() for x in (hidden, weight / 8, torch.randn(1030))]
+    tokens, mask = torch.randint(1030, (1100,)), torch.arange(1100) % 2 == 0
+    options = {"bias": leaves[2], "with_entropy": with_entropy, "compute_dtype": compute_dtype}
+    logits = leaves[0].double() @ leaves[1].double().T + leaves[2].double()
+    expected = by_formula(logits, tokens, mask, 1)[: 1 + with_entropy]
+    with Calls() as calls:
+        found = token_log_probs_from_hidden(*leaves[:2], tokens, mask, **options)
+        found = found if with_entropy else (found,)
+        assert found[0].dtype == torch.promote_types(compute_dtype, torch.float32)
+        sum(found).sum().backward(retain_graph=True)
+    assert calls.product_dtypes == {compute_dtype}
+    assert_agree(found, expected, leaves, 2 * max(tolerance(dtype), tolerance(compute_dtype)))
+
+
+@pytest.mark.parametrize("long", ["tokens", "vocabulary"])
+def test_half_precision_products_are_summed_in_float32(long):
+    """Summed in bfloat16, a total of 1 would swallow each later tile's 2^-9."""
+    count, size = (64 * 512, 2) if long == "tokens" else (1, 64 * 1024)
+    hidden, weight = torch.zeros(count, 2), torch.zeros(size, 2)
+    hidden[:, 0], weight[1:, 1] = 1, 1
+    weight[1024:, 1] = 2**-9
+    scale = torch.where(torch.arange(count) < 512, 1, 2**-9)
+    leaves = [hidden.requires_grad_(), weight.requires_grad_()]
+    tokens = torch.zeros(count, dtype=torch.long)
+    found = token_log_probs_from_hidden(*leaves, tokens, compute_dtype=torch.bfloat16)
+    expected, _ = by_formula(hidden.double() @ weight.double().T, tokens, 1, 1)
+    grads = [torch.autograd.grad((x * scale).sum(), leaves) for x in (found, expected)]
+    torch.testing.assert_close(*grads, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("with_entropy", [False, True])
@@ -103,8 +174,87 @@ def test_poison_changes_nothing(with_entropy, dtype):
     inputs = {"x": torch.randn(2, 3, 7, dtype=dtype), "tokens": tokens, "mask": mask}
     options = {"with_entropy": with_entropy}
     assert_no_leak(lambda d: token_log_probs(*d.values(), **options), inputs, "mask")
-    fused = partial(token_log_probs_from_hidden, weight=weight, bias=bias, **options)
-    assert_no_leak(lambda d: fused(d["x"], tokens=d["tokens"], mask=d["mask"]), inputs, "mask")
+    for more in ({}, {"softcap": 2, "compute_dtype": torch.bfloat16}):
+        fused = partial(token_log_probs_from_hidden, weight=weight, bias=bias, **options | more)
+        assert_no_leak(
+            lambda d, f=fused: f(d["x"], tokens=d["tokens"], mask=d["mask"]), inputs, "mask"
+        )
+
+
+@pytest.mark.parametrize(("kept", "waits"), [(0, 1), (3, 1), (10, 1), (None, 0)])
+def test_masked_tokens_are_skipped_with_one_wait(kept, waits):
+    hidden, weight = (torch.randn(s, requires_grad=True) for s in ((2, 5, 4), (7, 4)))
+    mask = None if kept is None else torch.randperm(10).view(2, 5) < kept
+    with Calls() as calls:
+        token_log_probs_from_hidden(hidden, weight, torch.ones(2, 5).long(), mask).sum().backward()
+    assert (calls.multiplications, calls.waits) == (4 * (10 if kept is None else kept) * 28, waits)
+    assert bool(hidden.grad.any()) == bool(weight.grad.any()) == (kept != 0)
+
+
+def scored(hidden, weight, bias, tokens, mask, **options):
+    return torch.stack(
+        token_log_probs_from_hidden(
+            hidden, weight, tokens, mask, bias=bias, with_entropy=True, **options
+        )
+    )
+
+
+def head_inputs():
+    leaves = [torch.randn(s, requires_grad=True) for s in ((2, 3, 4), (1030, 4), 1030)]
+    return leaves, torch.randint(1030, (2, 3)), torch.tensor([[1, 0, 1], [0, 0, 1]]).bool()
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0, "compute_dtype": torch.bfloat16}])
+def test_one_compiled_graph_serves_every_mask(options, pytestconfig):
+    torch.compiler.reset()
+    (hidden, *head), tokens, mask = head_inputs()
+    compiled = torch.compile(scored, fullgraph=True, backend=pytestconfig.getoption("backend"))
+    tol = 0.02 if options else 1e-5
+    for index, keep in enumerate((mask, ~mask, mask & False)):
+        leaves = [hidden.detach().masked_fill(~keep[..., None], NAN).requires_grad_(), *head]
+        arguments = (*leaves, tokens.masked_fill(~keep, -100), keep)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            results = [function(*arguments, **options) for function in (compiled, scored)]
+        sides = [(x, torch.autograd.grad(x.sum(), leaves)) for x in results]
+        torch.testing.assert_close(*sides, rtol=tol, atol=tol)
+
+
+@pytest.mark.parametrize("unknown", [partial(torch.device, "meta"), FakeTensorMode])
+def test_without_values_the_shapes_are_static(unknown):
+    with unknown():
+        leaves, tokens, mask = head_inputs()
+        found = scored(*leaves, tokens, mask, softcap=2.0, compute_dtype=torch.bfloat16)
+        grads = torch.autograd.grad(found.sum(), leaves)
+    assert [x.shape for x in (found, *grads)] == [(2, 2, 3), *(x.shape for x in leaves)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="graph capture needs CUDA")
+def test_a_captured_graph_serves_every_mask():
+    with torch.device("cuda"), torch.no_grad():
+        leaves, tokens, mask = head_inputs()
+        expected, graph = scored(*leaves, tokens, ~mask), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            found = scored(*leaves, tokens, mask)
+        mask.logical_not_()
+        graph.replay()
+    close(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize("form", ["logits", "hidden", "static"])
+def test_the_caller_may_overwrite_the_mask_and_the_tokens(form, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: form == "static")
+    (hidden, weight, bias), tokens, mask = head_inputs()
+
+    def score():
+        if form == "logits":
+            return token_log_probs(hidden @ weight.T, tokens, mask).sum()
+        return scored(hidden, weight, bias, tokens, mask).sum()
+
+    expected, total = torch.autograd.grad(score(), (hidden, weight)), score()
+    mask.logical_not_()
+    tokens.fill_(-100)
+    found = torch.autograd.grad(total, (hidden, weight))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("with_entropy", [False, True])
@@ -115,7 +265,9 @@ def test_gradcheck(with_entropy):
     )
     options = {"tokens": tokens, "mask": mask, "temperature": 0.7, "with_entropy": with_entropy}
     assert torch.autograd.gradcheck(partial(token_log_probs, **options), x)
-    assert torch.autograd.gradcheck(partial(token_log_probs_from_hidden, **options), (x, weight))
+    for softcap in (None, 1.5):
+        fused = partial(token_log_probs_from_hidden, softcap=softcap, **options)
+        assert torch.autograd.gradcheck(fused, (x, weight))
 
 
 @both_forms
@@ -164,6 +316,13 @@ def test_nan_that_counts_shows(function, bad):
     log_prob, entropy = function(logits, torch.tensor(0), with_entropy=True)
     assert log_prob.isnan()
     assert entropy.isnan()
+    assert torch.autograd.grad(log_prob, logits)[0].isnan().all()
+
+
+def test_nan_shows_under_softcap():
+    logits = torch.tensor([0, NAN, 0], requires_grad=True)
+    log_prob = through_identity(logits, torch.tensor(0), softcap=30)
+    assert log_prob.isnan()
     assert torch.autograd.grad(log_prob, logits)[0].isnan().all()
 
 
@@ -229,6 +388,12 @@ def test_bad_heads():
         token_log_probs_from_hidden(x, torch.ones(7, 3).long(), tokens)
     with pytest.raises(TypeError, match="`bias` must have a floating"):
         token_log_probs_from_hidden(x, torch.ones(7, 3), tokens, bias=torch.ones(7).bool())
+    for softcap in (0, -1, INF, NAN, torch.tensor(30.0)):
+        with pytest.raises((TypeError, ValueError), match="`softcap` must be a"):
+            token_log_probs_from_hidden(x, torch.ones(7, 3), tokens, softcap=softcap)
+    for dtype in (torch.int64, "bfloat16"):
+        with pytest.raises(TypeError, match="`compute_dtype` must be one of"):
+            token_log_probs_from_hidden(x, torch.ones(7, 3), tokens, compute_dtype=dtype)
     with pytest.raises(TypeError, match="`logits` must have a floating"):
         token_log_probs(x.long(), tokens)
     with pytest.raises(ValueError, match="at least one token"):

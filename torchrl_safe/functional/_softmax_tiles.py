@@ -42,10 +42,11 @@ def summarize(logits: Tensor, divisor: float, with_entropy: bool) -> Summary:
     # A finite top gives a row of -inf no mass, in place of NaN.
     top = logits.amax(-1, True).clamp_min(torch.finfo(logits.dtype).min)
     exponents = _exponents(logits, top, divisor)
+    if not with_entropy:
+        return Summary(top, exponents.exp2_().sum(-1, True), torch.zeros_like(top))
     terms = exponents.exp2()
     mass = terms.sum(-1, True)
-    moment = terms.mul_(exponents).sum(-1, True) if with_entropy else torch.zeros_like(mass)
-    return Summary(top, mass, moment)
+    return Summary(top, mass, terms.mul_(exponents).sum(-1, True))
 
 
 def merge(a: Summary, b: Summary, divisor: float) -> Summary:
@@ -77,9 +78,10 @@ class Slope(NamedTuple):
             rows.top, *(torch.where(live, x / divisor, 0) for x in (base, tilt, d_log_prob))
         )
 
-    def dense(self, logits: Tensor, divisor: float) -> Tensor:
+    def dense(self, logits: Tensor, divisor: float, with_entropy: bool) -> Tensor:
         """The gradient of a tile, without the part at the token."""
         # This clears a masked row. A NaN in a row that counts lives on in `base`.
         exponents = _exponents(logits, self.top, divisor).nan_to_num_(nan=0.0)
-        terms = exponents.exp2()
-        return terms.mul_(exponents.mul_(self.tilt).add_(self.base))
+        if not with_entropy:
+            return exponents.exp2_().mul_(self.base)
+        return exponents.exp2().mul_(exponents.mul_(self.tilt).add_(self.base))

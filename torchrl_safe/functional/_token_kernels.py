@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,9 +48,12 @@ def _results(rows: Summary, picked: Tensor, live: Tensor, divisor: float) -> tup
     return torch.where(live, log_prob, 0), torch.where(possible, rows.entropy(), 0), possible, *rows
 
 
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def _blank_summary(ids: Tensor, dtype: torch.dtype) -> Summary:
-    dtype = torch.promote_types(dtype, torch.float32)
-    return Summary(*(torch.empty_like(ids, dtype=dtype) for _ in Summary._fields))
+    return Summary(*(torch.empty_like(ids, dtype=_wide(dtype)) for _ in Summary._fields))
 
 
 def _store(rows: Summary, where: Any, part: Summary) -> None:
@@ -57,10 +61,9 @@ def _store(rows: Summary, where: Any, part: Summary) -> None:
         whole[where] = values
 
 
-def _save(ctx: Any, tensors: Sequence[Any], divisor: float, output: Sequence[Tensor]) -> None:
+def _save(ctx: Any, tensors: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*tensors, *output[2:])
     ctx.mark_non_differentiable(*output[2:])
-    ctx.divisor = divisor
 
 
 class FromLogits(torch.autograd.Function):
@@ -75,7 +78,8 @@ class FromLogits(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _save(ctx, inputs[:2], inputs[3], output)
+        _save(ctx, inputs[:2], output)
+        ctx.divisor, ctx.with_entropy = inputs[3:]
 
     @staticmethod
     @once_differentiable
@@ -85,18 +89,44 @@ class FromLogits(torch.autograd.Function):
         grad = torch.empty_like(logits)
         for block in _blocks_of(logits):
             part = Slope(*(x[block] for x in slope))
-            dense = part.dense(logits[block], ctx.divisor)
+            dense = part.dense(logits[block], ctx.divisor, ctx.with_entropy)
             grad[block] = dense.scatter_add_(-1, ids[block], part.pick)
         return grad, None, None, None, None
 
 
-def _head_tile(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
-    """Logits of some words. The in-place product is one that autocast leaves at full precision."""
-    head = weight[words].to(hidden.dtype)
-    tile = hidden.new_zeros(len(hidden), len(head))
-    if bias is not None:
-        tile += bias[words]
-    return tile.addmm_(hidden, head.T)
+@dataclass(frozen=True)
+class HeadOptions:
+    divisor: float
+    with_entropy: bool
+    softcap: float | None
+    compute_dtype: torch.dtype
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, summed in float32 or wider and in place; None stands for 0.
+
+    Each product is given its destination, so autocast leaves it alone.
+    """
+    if total is None:
+        return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]))
+    total = widen(total)
+    if total.dtype == left.dtype:
+        return total.addmm_(left, right)
+    return total.add_(_add_product(None, left, right))
+
+
+def _head_tile(
+    hidden: Tensor, head: Tensor, bias: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """The logits of some words, in float32 or wider, and the tanh that capped them."""
+    start = None if bias is None else bias.to(_wide(head.dtype)).repeat(len(hidden), 1)
+    tile = widen(_add_product(start, hidden, head.T))
+    if softcap is None:
+        return tile, None
+    tanh = tile.div_(softcap).tanh_()
+    if bias is None:
+        return softcap * tanh, tanh
+    return (softcap * tanh).masked_fill_(bias.isneginf(), -math.inf), tanh
 
 
 def _locate(ids: Tensor, words: slice, width: int) -> tuple[Tensor, Tensor]:
@@ -118,19 +148,20 @@ class FromHidden(torch.autograd.Function):
         bias: Tensor | None,
         ids: Tensor,
         live: Tensor,
-        divisor: float,
-        with_entropy: bool,
+        options: HeadOptions,
     ) -> tuple[Tensor, ...]:
-        rows = _blank_summary(ids, hidden.dtype)
+        dtype, divisor = options.compute_dtype, options.divisor
+        rows = _blank_summary(ids, dtype)
         picked = torch.zeros_like(rows.top)
         token_spans, word_spans = _tile_spans(hidden, weight)
         for span in token_spans:
-            inputs, seen = widen(hidden[span]), None
+            inputs, seen = hidden[span].to(dtype), None
             for words in word_spans:
-                tile = _head_tile(inputs, weight, bias, words)
-                column, inside = _locate(ids[span], words, tile.shape[-1])
+                head, offset = weight[words].to(dtype), None if bias is None else bias[words]
+                tile, _ = _head_tile(inputs, head, offset, options.softcap)
+                column, inside = _locate(ids[span], words, len(head))
                 picked[span] = torch.where(inside, tile.gather(-1, column), picked[span])
-                part = summarize(tile, divisor, with_entropy)
+                part = summarize(tile, divisor, options.with_entropy)
                 seen = part if seen is None else merge(seen, part, divisor)
             assert seen is not None
             _store(rows, span, seen)
@@ -138,33 +169,39 @@ class FromHidden(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _save(ctx, inputs[:4], inputs[5], output)
+        _save(ctx, inputs[:4], output)
+        ctx.options = inputs[5]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_log_prob: Tensor, d_entropy: Tensor, *_: Any) -> Any:
         hidden, weight, bias, ids, live, *rows = ctx.saved_tensors
-        slope = Slope.of(Summary(*rows), live, d_log_prob, d_entropy, ctx.divisor)
-        inputs = widen(hidden)
-        d_hidden = torch.zeros_like(inputs) if ctx.needs_input_grad[0] else None
+        options: HeadOptions = ctx.options
+        slope = Slope.of(Summary(*rows), live, d_log_prob, d_entropy, options.divisor)
+        inputs, zeros = hidden.to(options.compute_dtype), slope.top.new_zeros
+        d_hidden = zeros(hidden.shape) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        d_bias = inputs.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        d_bias = zeros(len(weight)) if ctx.needs_input_grad[2] else None
         token_spans, word_spans = _tile_spans(hidden, weight)
         # Words outermost: a half-precision weight's gradient is summed in float32, slice by slice.
         for words in word_spans:
-            head = weight[words].to(inputs.dtype)
-            d_head = torch.zeros_like(head)
+            head, offset = weight[words].to(inputs.dtype), None if bias is None else bias[words]
+            d_head = None
             for span in token_spans:
+                tile, tanh = _head_tile(inputs[span], head, offset, options.softcap)
                 part = Slope(*(x[span] for x in slope))
-                grad = part.dense(_head_tile(inputs[span], weight, bias, words), ctx.divisor)
+                grad = part.dense(tile, options.divisor, options.with_entropy)
                 column, inside = _locate(ids[span], words, len(head))
                 grad.scatter_add_(-1, column, torch.where(inside, part.pick, 0))
-                if d_hidden is not None:
-                    d_hidden[span].addmm_(grad, head)
-                if d_weight is not None:
-                    d_head.addmm_(grad.T, inputs[span])
+                if tanh is not None:
+                    grad *= 1 - tanh.square_()
                 if d_bias is not None:
                     d_bias[words] += grad.sum(0)
+                grad = grad.to(inputs.dtype)
+                if d_hidden is not None:
+                    _add_product(d_hidden[span], grad, head)
+                if d_weight is not None:
+                    d_head = _add_product(d_head, grad.T, inputs[span])
             if d_weight is not None:
-                d_weight[words] = d_head
-        return d_hidden, d_weight, d_bias, None, None, None, None
+                d_weight[words] = 0 if d_head is None else d_head
+        return d_hidden, d_weight, d_bias, None, None, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, overload
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from ._checks import assert_async, broadcasts_to, check_floating, check_integer, check_tensor
 from ._logits import default_floor, temperature_divisor
 from ._mask import Mask, as_bool
-from ._token_kernels import FromHidden, FromLogits
+from ._token_kernels import FromHidden, FromLogits, HeadOptions
+
+_COMPUTE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 @overload
@@ -68,31 +71,53 @@ def token_log_probs_from_hidden(
     bias: Tensor | None = None,
     temperature: float = 1.0,
     with_entropy: bool = False,
+    softcap: float | None = None,
+    compute_dtype: torch.dtype | None = None,
 ) -> Any:
     """`token_log_probs(hidden @ weight.T + bias, ...)` without ever holding those logits.
 
-    They are made in tiles of a fixed size, in float32 or wider, and made again for the backward
-    pass.
+    They are made in tiles of a fixed size, and made again for the backward pass. Masked tokens are
+    skipped, which waits for the device once. Under compilation or graph capture nothing waits, and
+    they are worked on as zeros.
 
     Args:
         hidden: `[..., T, features]`, the input of the model's output layer.
         weight: `[vocabulary, features]`, that layer's weight.
         tokens: `[..., T]` ids.
         mask: As in `token_log_probs`.
-        bias: `[vocabulary]`; -inf rules a token out.
+        bias: `[vocabulary]`; -inf rules a token out, under `softcap` too.
         temperature: As in `token_log_probs`.
         with_entropy: Return `(log_probs, entropy)`.
+        softcap: Turns the logits into `softcap·tanh(logits / softcap)`, before the temperature.
+        compute_dtype: That of the matrix products, whatever autocast says; by default float32, or
+            float64 if `hidden` is. The softmax and the results are never below float32.
     """
     check_aligned("hidden", hidden, tokens)
     _check_head(weight, bias, hidden.shape[-1])
-    size = weight.shape[0]
-    live, ids = _read_tokens(tokens, mask, size)
-    divisor = temperature_divisor(temperature)
-    rows = Mask(live).clear(hidden).reshape(-1, hidden.shape[-1])
-    results = FromHidden.apply(
-        rows, weight, bias, ids.reshape(-1, 1), live.reshape(-1, 1), divisor, with_entropy
+    options = HeadOptions(
+        temperature_divisor(temperature),
+        with_entropy,
+        _read_softcap(softcap),
+        _read_compute_dtype(compute_dtype, hidden),
     )
-    return _finish([x.view(ids.shape) for x in results[:2]], size, with_entropy)
+    size = weight.shape[0]
+    live, ids = (x.reshape(-1, 1) for x in _read_tokens(tokens, mask, size))
+    rows = hidden.reshape(len(live), hidden.shape[-1])
+    if mask is None or _needs_static_shapes(live):
+        results = FromHidden.apply(Mask(live).clear(rows), weight, bias, ids, live, options)[:2]
+    else:
+        kept = live.squeeze(-1).nonzero().squeeze(-1)
+        rows, kept_ids, kept_live = (x.index_select(0, kept) for x in (rows, ids, live))
+        packed = FromHidden.apply(rows, weight, bias, kept_ids, kept_live, options)[:2]
+        results = [x.new_zeros(live.shape).index_copy(0, kept, x) for x in packed]
+    return _finish([x.view(*tokens.shape, 1) for x in results], size, with_entropy)
+
+
+def _needs_static_shapes(x: Tensor) -> bool:
+    """Whether the values of `x` are unknown, or a graph is being recorded for other values."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        return True
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def check_aligned(name: str, values: Tensor, tokens: Tensor) -> None:
@@ -121,6 +146,22 @@ def _check_head(weight: Tensor, bias: Tensor | None, features: int) -> None:
             )
 
 
+def _read_softcap(softcap: float | None) -> float | None:
+    if isinstance(softcap, Tensor):
+        raise TypeError("`softcap` must be a number, found a tensor. Pass float(softcap).")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"`softcap` must be a finite positive number or None, found {softcap}.")
+    return softcap
+
+
+def _read_compute_dtype(dtype: torch.dtype | None, hidden: Tensor) -> torch.dtype:
+    if dtype is None:
+        return torch.promote_types(hidden.dtype, torch.float32)
+    if dtype not in _COMPUTE_DTYPES:
+        raise TypeError(f"`compute_dtype` must be one of {_COMPUTE_DTYPES}, found {dtype!r}.")
+    return dtype
+
+
 def check_token_mask(mask: Tensor, shape: torch.Size) -> None:
     check_tensor("mask", mask)
     if not broadcasts_to(mask.shape, shape):
@@ -139,7 +180,7 @@ def _read_tokens(tokens: Tensor, mask: Tensor | None, size: int) -> tuple[Tensor
         live = torch.ones_like(tokens, dtype=torch.bool)
     else:
         check_token_mask(mask, tokens.shape)
-        live = as_bool(mask).expand_as(tokens)
+        live = as_bool(mask).expand_as(tokens).clone()  # the backward pass reads it
     ids = Mask(live).clear(tokens.long())
     assert_async(
         (ids >= 0) & (ids < size),
