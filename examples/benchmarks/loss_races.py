@@ -1,0 +1,63 @@
+"""The loss modules against TorchRL's."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import torchrl_safe
+from race import Race, Settings, maybe_compile, with_gradients
+from timing import Work
+from workloads import ACTIONS, build_loss, mlp, record_batch, total
+
+# For each width of the layers, the speed-up that each loss must reach.
+TARGETS = {
+    64: {"DiscreteSACLoss": 1.5, "ClipPPOLoss": 1.17},
+    256: {"DiscreteSACLoss": 1.25, "ClipPPOLoss": 1.09},
+}
+
+
+def networks_alone(name: str, width: int, batch: Any) -> Work:
+    """The passes through plain networks that the loss cannot do without."""
+    is_sac = name == "DiscreteSACLoss"
+    sizes = (ACTIONS,) * 3 if is_sac else (ACTIONS, 1)
+    nets = torch.nn.ModuleList(mlp(size, width) for size in sizes).to(batch["action"].device)
+    now, later = batch["observation"], batch["next", "observation"]
+    targets = [nets[0], *copy.deepcopy(nets[1:])] if is_sac else []
+    parameters = list(nets.parameters())
+
+    def work() -> Any:
+        with torch.no_grad():
+            for net in targets:
+                net(later)
+        return with_gradients(lambda: sum(net(now).sum() for net in nets), *parameters)
+
+    return work
+
+
+def loss_step(loss: Any, batch: Any) -> torch.Tensor:
+    return total(loss(batch))
+
+
+def loss_races(settings: Settings) -> Iterator[Race]:
+    for width, targets in TARGETS.items():
+        for name, target in targets.items():
+            # TorchRL's SAC is NaN on a masked batch without a finite neg_inf.
+            options = {"neg_inf": -1e9} if name == "DiscreteSACLoss" else {}
+            if settings.compile and name == "ClipPPOLoss":
+                options = {"use_cross_entropy": False}  # its default fails to compile
+            losses = {
+                "ours": build_loss(name, torchrl_safe, width),
+                "TorchRL": build_loss(name, None, width, **options),
+            }
+            batch = record_batch(losses["ours"].actor_network, (256,)).to(settings.device)
+            entries = {}
+            for who, loss in losses.items():
+                parameters = [p for p in loss.to(settings.device).parameters() if p.requires_grad]
+                forward = partial(maybe_compile(loss_step, settings, who), loss, batch)
+                entries[who] = partial(with_gradients, forward, *parameters)
+            title = f"{name}, forward and backward, layers of {width}"
+            limits = {"the networks alone": networks_alone(name, width, batch)}
+            yield Race(title, entries, {"TorchRL": target}, limits)

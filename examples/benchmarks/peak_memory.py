@@ -1,0 +1,48 @@
+"""How the token functions' memory and time grow with the number of tokens."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import torchrl_safe
+from race import Settings, with_gradients
+from timing import Work, interleave, peak_bytes, ratio
+from token_races import TOKENS, VOCABULARY, score_total
+
+
+def token_work(function: Callable, count: int, device: str) -> Work:
+    if function is torchrl_safe.token_log_probs:
+        leaves = [torch.randn(count, VOCABULARY, device=device)]
+    else:
+        leaves = [torch.randn(rows, 64, device=device) for rows in (count, VOCABULARY)]
+        leaves[1] /= 8
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    tokens = torch.randint(VOCABULARY, (count,), device=device)
+    forward = partial(score_total, partial(function, with_entropy=True), *leaves, tokens)
+    return partial(with_gradients, forward, *leaves)
+
+
+def run_memory(settings: Settings) -> bool:
+    """Peak memory and time at one batch size and at ten times that."""
+    device, counts, is_met = settings.device, (TOKENS, 10 * TOKENS), True
+    print("\n| Forward and backward | Tokens | Peak above the inputs | Of the logits | Time |")
+    print("|---|---|---|---|---|")
+    for function, growth in (
+        (torchrl_safe.token_log_probs, 10.1),
+        (torchrl_safe.token_log_probs_from_hidden, 2),
+    ):
+        works = {str(count): token_work(function, count, device) for count in counts}
+        peaks = [peak_bytes(work, device) for work in works.values()]
+        short, long = interleave(works, 7, device).values()
+        times = (f"{statistics.median(short):.2f} s", f"{ratio(long, short)[1]} that")
+        for count, peak, time in zip(counts, peaks, times, strict=True):
+            share = peak / (4 * count * VOCABULARY)
+            print(
+                f"| `{function.__name__}` | {count} | {peak / 2**20:.0f} MiB "
+                f"| {share:.3f}× | {time} |"
+            )
+            is_met &= share <= 1.1
+        is_met &= peaks[1] <= growth * peaks[0]
+    return is_met

@@ -1,0 +1,72 @@
+"""What a speed race is, and the pieces that the sections build theirs from."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Literal, get_args
+
+import torch
+
+from machine import default_device
+from timing import Work
+
+Section = Literal["distribution", "loss", "tokens", "head", "memory"]
+
+
+@dataclass
+class Settings:
+    sections: tuple[Section, ...] = get_args(Section)
+    device: str = default_device()
+    compile: bool = False
+    """Compile ours with fullgraph=True, and each peer as far as it goes. Targets do not apply, and
+    the head and memory sections are left out."""
+    profile: bool = False
+    """Count each entry's tensor operations instead of timing it."""
+    rounds: int = 21
+    threads: int = torch.get_num_threads()
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """A target: ours may take this many times as long as the peer."""
+
+    times: float
+
+
+@dataclass
+class Race:
+    """Functions that return the same tensors, "ours" among them, and the ratio to reach."""
+
+    title: str
+    entries: dict[str, Work]
+    targets: dict[str, float | AtMost]
+    """For each peer, the speed-up to reach or the time to stay within."""
+    limits: dict[str, Work] = field(default_factory=dict)
+    """Less work than ours must do, by name."""
+    is_random: bool = False
+    """Then the entries cannot be compared, and the caller has checked them another way."""
+    max_rounds: int = 1000
+    rtol: float = 1e-3
+    atol: float = 1e-5
+
+
+def installed(peer: str, module: str) -> ModuleType | None:
+    """A peer takes part only if its package can be imported."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        print(f"{peer} is left out: {error}", file=sys.stderr)
+        return None
+
+
+def maybe_compile(function: Any, settings: Settings, name: str) -> Any:
+    if not settings.compile:
+        return function
+    return torch.compile(function, fullgraph=name == "ours", dynamic=False)
+
+
+def with_gradients(function: Callable, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    value = function()
+    return value.detach(), *torch.autograd.grad(value, leaves)
