@@ -235,6 +235,7 @@ def short_twin(name, frames, folder):
     assert twin_runs.main(twin_settings(folder, name, frames=frames)) == 0
     (twin,) = choose(TWINS, [name])
     (pair,) = twin_report.twin_pairs(folder, twin_runs.shortened(twin, frames))
+    assert (pair[0].weights != pair[1].weights) == twin.is_control
     return twin_report.verdict_on(*pair)
 
 

@@ -20,9 +20,8 @@ async def run(command: Sequence[str], cwd: Path) -> CompletedProcess[str]:
         if child.returncode is None:
             child.terminate()
             await child.wait()
-    return CompletedProcess(
-        command, child.returncode, *(x.decode(errors="replace") for x in output)
-    )
+    stdout, stderr = (stream.decode(errors="replace") for stream in output)
+    return CompletedProcess(command, child.returncode, stdout, stderr)
 
 
 def in_parallel(works: Iterable[Callable[[], Awaitable[None]]], jobs: int) -> None:
@@ -38,8 +37,8 @@ def in_parallel(works: Iterable[Callable[[], Awaitable[None]]], jobs: int) -> No
         slots = asyncio.Semaphore(jobs)
         return await asyncio.gather(*(in_turn(x, slots) for x in works), return_exceptions=True)
 
-    for error in filter(None, asyncio.run(run_all())):
-        raise error
+    if errors := [error for error in asyncio.run(run_all()) if error]:
+        raise errors[0]
 
 
 def run_script(main: Callable[[Any], int], settings: type) -> NoReturn:
