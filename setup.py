@@ -1,12 +1,14 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+SOURCE = (Path(__file__).parent / "torchrl_safe" / "__init__.py").read_text(encoding="utf-8")
 EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
 
 setup(
     name="torchrl_safe",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', SOURCE)[0],
     description="Masking for TorchRL that changes no output, no metric and no gradient",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torchrl
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import modules, objectives
 from torchrl.envs import ExplorationType
@@ -19,8 +19,10 @@ NAN, INF = math.nan, math.inf
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 MASK = ("collector", "mask")
 FEATURES, ACTIONS = 5, 4
-IS_OLD = torchrl.__version__.startswith("0.11")
-needs_new = pytest.mark.skipif(IS_OLD, reason="TorchRL 0.11 lacks this")
+VERSION = int(torchrl.__version__.split(".")[1])
+IS_OLD = VERSION < 15
+needs_new = pytest.mark.skipif(IS_OLD, reason="this version of TorchRL lacks it")
+needs_multi_agent = pytest.mark.skipif(VERSION < 13, reason="this version of TorchRL lacks it")
 
 _HOMES = (modules, objectives, objectives.value, objectives.multiagent)
 stock = SimpleNamespace(**{name: x for home in _HOMES for name, x in vars(home).items()})
@@ -126,7 +128,7 @@ def results(loss, data, parameters=None):
     """Every output, every gradient and every buffer after one step."""
     torch.manual_seed(2)
     out = dict(loss(data.copy()).items(True, True))
-    total = sum(x.sum() for name, x in out.items() if str(name).startswith("loss_"))
+    total = sum(x.sum() for name, x in out.items() if str(name).startswith("loss"))
     parameters = parameters or {name: p for name, p in loss.named_parameters() if p.requires_grad}
     grads = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
     named = {f"grad {name}": grad for name, grad in zip(parameters, grads, strict=True)}
@@ -149,10 +151,69 @@ def assert_no_nan_in_backward(loss, data, keep):
             where = ~keep.reshape(keep.shape + (1,) * (x.ndim - keep.ndim))
             data = data.copy().set(key, x.masked_fill(where, NAN))
     with torch.autograd.set_detect_anomaly(True):
-        sum(x.sum() for name, x in loss(data).items() if name.startswith("loss_")).backward()
+        sum(x.sum() for name, x in loss(data).items() if name.startswith("loss")).backward()
 
 
 def assert_same(ours, theirs, skip=(), tol=1e-9):
     assert ours.keys() == theirs.keys()
     kept = [{k: v.detach() for k, v in side.items() if k not in skip} for side in (ours, theirs)]
     torch.testing.assert_close(*kept, rtol=tol, atol=tol, check_dtype=False)
+
+
+def q_network(net=None, one_hot=False, group=()):
+    """TorchRL's `QValueModule` on an MLP, with the action mask."""
+    value, mask = (*group, "action_value"), (*group, "action_mask")
+    value, mask = (key if group else key[0] for key in (value, mask))
+    chooser = modules.QValueModule(
+        "one-hot" if one_hot else "categorical",
+        action_value_key=value,
+        action_mask_key=mask,
+        out_keys=[(*group, "action"), value, (*group, "chosen_action_value")],
+    )
+    return TensorDictSequential(net or reads(mlp(ACTIONS), (*group, "observation"), value), chooser)
+
+
+def with_moved_targets(loss):
+    if loss.delay_value:
+        objectives.SoftUpdate(loss, eps=0.5)
+        for name, params in loss.named_children():
+            if name.startswith("target_"):
+                params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
+    loss.make_value_estimator(gamma=0.9)
+    return loss
+
+
+def build_dqn(library, network=None, action_space="categorical", **options):
+    network = network or q_network(one_hot=action_space == "one-hot")
+    return with_moved_targets(library.DQNLoss(network, action_space=action_space, **options))
+
+
+def build_qmix(library, mixer="qmix", action_space="categorical", agents=3, **options):
+    each = ("agents", "chosen_action_value")
+    device = torch.get_default_device()
+    if mixer == "vdn":
+        mixer = reads(modules.VDNMixer(agents, device), each, "chosen_action_value")
+    else:
+        net = modules.QMixer((agents,), 4, agents, device)
+        mixer = TensorDictModule(net, [each, "state"], ["chosen_action_value"])
+    local = q_network(one_hot=action_space == "one-hot", group=("agents",))
+    return with_moved_targets(
+        library.QMixerLoss(local, mixer, action_space=action_space, **options)
+    )
+
+
+def q_batch(shape=(8,), legal=0.6, one_hot=False):
+    """Transitions whose actions are legal and random."""
+    data = state(shape, legal).set("next", state(shape, legal).update(outcome(shape)))
+    action = torch.rand(*shape, ACTIONS).masked_fill(~data["action_mask"], -1).argmax(-1)
+    return data.set("action", nn.functional.one_hot(action, ACTIONS) if one_hot else action)
+
+
+def team_q_batch(shape=(8,), legal=0.6, one_hot=False, agents=3):
+    """The global state has as many features as there are agents."""
+    each = q_batch((*shape, agents), legal, one_hot)
+    later = {"agents": each["next"].exclude("reward", "done", "terminated"), **outcome(shape)}
+    data = TensorDict({"agents": each.exclude("next"), "next": later}, shape)
+    for step in (data, data["next"]):
+        step["state"] = torch.randn(*shape, agents)
+    return data

@@ -17,7 +17,8 @@ from torch.nn.parameter import is_lazy
 from torchrl.objectives import LossModule
 
 from ._reach import modules_of
-from .objectives._validity import leaves, path
+from .data._entries import leaves
+from .data._keys import path
 
 Key = tuple[str, ...]
 
@@ -80,7 +81,7 @@ def tensors_in(
     if isinstance(value, Tensor):
         yield key, value
     elif is_tensor_collection(value):
-        yield from ((key + inner, x) for inner, x in leaves(value, list(value.keys())))
+        yield from ((key + leaf.key, leaf.tensor) for leaf in leaves(value))
     elif isinstance(value, Mapping | tuple | list):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, key + _as_key(name), with_numbers)

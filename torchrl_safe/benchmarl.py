@@ -65,13 +65,14 @@ class _SafeSac(_SafeAlgorithm):
 class _SafePpo(_SafeAlgorithm):
     def _get_loss(self, group: str, policy_for_loss: Any, continuous: bool) -> tuple[Any, bool]:
         stock, has_targets = super()._get_loss(group, policy_for_loss, continuous)
-        shared = ("clip_epsilon", "entropy_coeff", "critic_coeff")
         ours = ClipPPOLoss(
             stock.actor_network,
             stock.critic_network,
             loss_critic_type=stock.loss_critic_type,
             normalize_advantage=stock.normalize_advantage,
-            **{name: float(getattr(stock, name)) for name in shared},
+            clip_epsilon=self.clip_epsilon,
+            entropy_coeff=self.entropy_coef,
+            critic_coeff=self.critic_coef,
         )
         ours.set_keys(**vars(stock.tensor_keys))
         gamma = self.experiment_config.gamma

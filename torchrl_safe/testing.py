@@ -14,9 +14,10 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from ._trial import Key, Trial, tensors_in
+from .data._alignment import pad_right
+from .data._keys import path
 from .functional._checks import broadcasts_to, sizes_clash
 from .functional._mask import as_bool
-from .objectives._validity import pad_right, path
 
 __all__ = ["Leak", "assert_no_leak", "find_leaks"]
 

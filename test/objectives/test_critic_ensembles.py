@@ -1,4 +1,6 @@
-"""However SAC runs its critics (batched, in a loop or under vmap), the numbers are TorchRL's."""
+"""However SAC runs its critics (batched or under vmap), the numbers are TorchRL's."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +25,6 @@ from support import (
     stock,
     twins,
 )
-from torchrl_safe.objectives._perceptron import run_perceptrons
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
@@ -100,8 +101,10 @@ def pair(make_critic):
 
 
 def is_batched(loss, data):
-    q = run_perceptrons(loss.qvalue_network, loss.qvalue_network_params, data, "action_value")
-    return loss._critic_is_plain and q is not None
+    """Whether a real call gets by without TorchRL's way of running the ensemble."""
+    with mock.patch.object(loss, "_vmap_qnetworkN0", wraps=loss._vmap_qnetworkN0) as stocks:
+        loss(data.copy())
+    return not stocks.called
 
 
 @pytest.mark.parametrize("name", BATCHED | CALLED)
@@ -141,20 +144,21 @@ def test_a_hook_on_every_module_still_runs():
         assert_same(results(ours, data), results(theirs, data))
 
 
-def test_a_backward_hook_added_later_still_runs(device):
-    if device.type == "cuda":
-        pytest.skip("there the critics run under vmap, which refuses backward hooks")
-    loss, _ = pair(BATCHED["Tanh"])
+def test_a_backward_hook_added_later_still_runs():
+    loss = build_sac(safe, critic=BATCHED["Tanh"](), deactivate_vmap=True)  # vmap refuses them
     data, name = batch(loss.actor_network), "grad qvalue_network_params.module.0.weight"
     before = results(loss, data)[name]
     loss.qvalue_network.module[1].register_full_backward_hook(lambda _, x, y: (2 * x[0],))
     torch.testing.assert_close(results(loss, data)[name], 2 * before)
 
 
-def test_an_input_of_the_wrong_width_fails_as_the_network_does():
-    loss = build_sac(safe, critic=critic(nn.Linear(FEATURES + 1, ACTIONS)))
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        loss(batch(loss.actor_network))
+def test_an_input_of_the_wrong_width_fails_as_in_torchrl():
+    messages = set()
+    for loss in pair(lambda: critic(nn.Linear(FEATURES + 1, ACTIONS))):
+        with pytest.raises(RuntimeError) as error:
+            loss(batch(loss.actor_network))
+        messages.add(str(error.value))
+    assert len(messages) == 1
 
 
 class Checkpointed(nn.Sequential):

@@ -11,6 +11,7 @@ from support import (
     IS_OLD,
     MASK,
     NAN,
+    VERSION,
     close,
     masked_actor,
     mlp,
@@ -238,10 +239,10 @@ def test_bad_data():
         ours(rollout().exclude(("next", "reward")))
 
 
-@pytest.mark.skipif(not IS_OLD, reason="TorchRL 0.15 has them")
+@pytest.mark.skipif(VERSION >= 13, reason="this version has them")
 @pytest.mark.parametrize("name", ["MultiAgentGAE", "MAPPOLoss", "IPPOLoss"])
 def test_classes_that_torchrl_lacks_say_so(name):
-    with pytest.raises(NotImplementedError, match=r"needs TorchRL 0\.15"):
+    with pytest.raises(NotImplementedError, match=r"needs TorchRL 0\.13"):
         getattr(safe, name)(value_norm=None) if "Loss" in name else getattr(safe, name)(
             agent_dim=-2
         )

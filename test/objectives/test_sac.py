@@ -271,8 +271,8 @@ def test_each_loss_can_go_backward_by_itself():
         assert all(key.startswith(owner) for key in touched)
 
 
-@pytest.mark.parametrize("randomness", ["error", "same"])
-def test_each_network_runs_once_for_each_input(randomness):
+@pytest.mark.parametrize(("randomness", "passes"), [("error", 4), ("same", 5)])
+def test_a_network_runs_once_for_each_input_unless_it_may_be_random(randomness, passes):
     loss, calls = build(safe, num_qvalue_nets=1), []
     loss.set_vmap_randomness(randomness)
     data = batch(loss.actor_network)
@@ -280,7 +280,7 @@ def test_each_network_runs_once_for_each_input(randomness):
         net.module.register_forward_hook(lambda module, *_: calls.append(module))
     weight = loss.qvalue_network.module[0].weight
     loss(data)
-    assert len(calls) == 4
+    assert len(calls) == passes
     assert loss.qvalue_network.module[0].weight is weight
 
 

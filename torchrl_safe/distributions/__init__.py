@@ -2,6 +2,7 @@
 
 from . import _kl  # noqa: F401 - registers the divergences with torch
 from ._categorical import MaskedCategorical
+from ._multi_categorical import MaskedMultiCategorical
 from ._one_hot import MaskedOneHotCategorical
 
-__all__ = ["MaskedCategorical", "MaskedOneHotCategorical"]
+__all__ = ["MaskedCategorical", "MaskedMultiCategorical", "MaskedOneHotCategorical"]

@@ -6,8 +6,10 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchrl import modules
 
+from ..functional._mask import Mask
 from ._categorical import MaskedCategorical
 from ._one_hot import MaskedOneHotCategorical
 
@@ -29,3 +31,13 @@ def as_masked(dist: Any) -> MaskedCategorical:
         slots = torch.where(slots == dist._padding_value, size, slots)
     full = dist.logits.new_full((*slots.shape[:-1], size + 1), -math.inf)
     return ours(full.scatter(-1, slots, dist.logits)[..., :size], neg_inf=dist.neg_inf)
+
+
+def validates(dist: Any) -> bool:
+    """Whether `dist` checks the actions that it is given, and so must see only legal ones."""
+    return bool(dist._validate_args)
+
+
+def check_legal(dist: MaskedCategorical, index: Tensor, acting: Mask) -> None:
+    """Raise if an action that counts is illegal. This waits for the device."""
+    dist.log_prob(dist._encode(acting.clear(index, dist._decode(dist.mode))))

@@ -51,7 +51,7 @@ def read_indices(
             f"{tuple(indices.shape)}. Fill a row that has no legal action with `padding_value`."
         )
     check_broadcast("indices", indices, (*shape[:-1], indices.shape[-1]), "the listed actions")
-    actions = indices.long().expand(*shape[:-1], -1)
+    actions = indices.to(torch.long, copy=True).expand(*shape[:-1], -1)
     listed = None if padding_value is None else actions != padding_value
     actions = Mask(listed).clear(actions)
     assert_async(

@@ -13,6 +13,7 @@ from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 from torchrl import modules
 
+from .._public import public
 from ..functional._checks import (
     check_broadcast,
     check_choice,
@@ -32,6 +33,7 @@ from ..functional._mask import as_bool, widen
 from ._arguments import choose_floor, logits_or_probs, read_indices
 
 
+@public
 class MaskedCategorical(modules.MaskedCategorical):
     """TorchRL's `MaskedCategorical`, normalised over the legal actions and finite everywhere.
 
@@ -114,7 +116,7 @@ class MaskedCategorical(modules.MaskedCategorical):
         self._mask = legal
         if actions is not None:
             self._actions = torch.where(self.empty[..., None], 0, actions)
-            self._mask, self._sparse_mask = indices, True
+            self._mask, self._sparse_mask = indices.clone(), True  # type: ignore[union-attr]
         if validate_args:
             self._validate_parameters(name)
 
@@ -180,7 +182,25 @@ class MaskedCategorical(modules.MaskedCategorical):
 
     def entropy(self) -> Tensor:
         """The entropy over the legal actions."""
-        return -(self.probs * self._finite_log_probs()).sum(-1)
+        # The clamp changes only log-probs whose probability is 0, so the product is exact.
+        return -(self.probs * at_least(self._log_probs, VANISHING)).sum(-1)
+
+    def expectation(self, values: Tensor) -> Tensor:
+        """`Σ π(a)·values[a]` from `[..., actions]` values, of which no illegal one is read."""
+        check_tensor("values", values)
+        if values.shape != (*self._batch_shape, self.num_samples):
+            raise ValueError(
+                f"`values` must have shape {(*self._batch_shape, self.num_samples)}, one for each "
+                f"action; found {tuple(values.shape)}."
+            )
+        if self._actions is not None:
+            values = values.gather(-1, self._actions)
+        return (self.probs * self._only_legal(widen(values))).sum(-1)
+
+    @property
+    def num_legal(self) -> Tensor:
+        """How many actions are legal in each row, as floats; 1 in an `empty` row."""
+        return self._only_legal(torch.ones_like(self._scores)).sum(-1)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         actions = torch.arange(self.num_samples, device=self._scores.device)
@@ -209,10 +229,6 @@ class MaskedCategorical(modules.MaskedCategorical):
 
     def _decode(self, value: Tensor) -> Tensor:
         return value if value.dtype == torch.int64 else value.long()
-
-    def _finite_log_probs(self) -> Tensor:
-        """Exact wherever `probs` is not 0, so their product is exact everywhere."""
-        return at_least(self._log_probs, VANISHING)
 
     def _only_legal(self, values: Tensor) -> Tensor:
         """Zero the illegal entries of values that are laid out like `probs`."""

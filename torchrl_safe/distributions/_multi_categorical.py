@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
+from .._public import public
 from ..functional._checks import (
     assert_async,
     check_broadcast,
@@ -31,6 +32,7 @@ from ..functional._logits import (
 from ..functional._mask import Mask, as_bool, widen
 
 
+@public
 class MaskedMultiCategorical(Distribution):
     """A `MaskedCategorical` for each head of a `MultiDiscrete` action, with one joint log-prob.
 
@@ -63,7 +65,7 @@ class MaskedMultiCategorical(Distribution):
         self._uses = None if uses is None else _read_uses(uses, self.nvec, logits)
         legal = None
         if mask is not None:
-            legal = as_bool(mask).clone()  # the backward pass reads it
+            legal = as_bool(mask)
             check_broadcast("mask", mask, logits.shape, "`logits`")
         scores, self.empty = legal_scores(widen(logits), legal)
         if self._uses is not None:

@@ -11,10 +11,12 @@ from torch.distributions import constraints
 from torchrl import modules
 from torchrl.modules.distributions import ReparamGradientStrategy
 
+from .._public import public
 from ..functional._logits import best
 from ._categorical import MaskedCategorical
 
 
+@public
 class MaskedOneHotCategorical(MaskedCategorical, modules.MaskedOneHotCategorical):
     """`MaskedCategorical` whose samples, modes and `log_prob` arguments are one-hot.
 

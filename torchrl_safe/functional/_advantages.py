@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ._checks import check_broadcast, check_choice, check_integer
-from ._mask import GroupedMask, Mask, divide_or_zero, widen
+from ._groups import GroupedMask
+from ._mask import Mask, divide_or_zero, widen
 
 
 def group_advantages(

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ._checks import assert_async, check_non_negative
-from ._mask import select
 
 # exp and exp2 of this are exactly 0 in every dtype, and a product with it cannot overflow.
 VANISHING = -2000.0
@@ -63,7 +62,7 @@ def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
     if legal is None:
         scores = logits.clone()
     elif not _is_large_on_cpu(logits, _FEW):
-        scores = select(legal, logits, -math.inf)
+        scores = torch.where(legal, logits, -math.inf)
     else:
         # In place, because fresh memory costs more than these kernels do.
         penalty = legal.view(torch.uint8).to(logits.dtype)  # a cast from bool is not vectorised
@@ -109,10 +108,13 @@ def draw(scores: Tensor, shape: tuple[int, ...], actions: Tensor | None) -> Tens
 def _draw_at_least(count: int, rows: Tensor) -> Tensor:
     """Asked for two or more, `multinomial` inverts the CDF; for one it draws noise for each action.
 
-    That is far slower. In float32 the CDF would be too coarse for a large vocabulary.
+    On the CPU the noise is far slower, and the CDF is a running sum: in float32, too coarse for a
+    large vocabulary.
     """
+    probs = rows.softmax(-1)
+    probs, least = (probs.double(), 2) if rows.is_cpu else (probs, 1)
     try:
-        return torch.multinomial(rows.softmax(-1).double(), count if count > 1 else 2, True)
+        return torch.multinomial(probs, max(count, least), True)
     except RuntimeError as error:
         if "invalid multinomial" not in str(error):
             raise

@@ -41,7 +41,7 @@ def masked_var(
     correction: float = 1,
     group: Group = None,
 ) -> Tensor:
-    """`Σ m·(x − mean)² / (Σ m − correction)`, or 0 where that divisor is not positive.
+    """`Σ m·(x − mean)² / (Σ m − correction)`, or 0 unless that divisor is above its rounding error.
 
     Weights count as frequencies: pass `correction=0` if they do not. The other arguments are
     those of `masked_sum`.

@@ -1,71 +1,222 @@
-"""The PPO family (Schulman et al. 2017): three surrogate objectives on one core."""
+"""The PPO family (Schulman et al. 2017): one update, and three surrogate objectives."""
 
 from __future__ import annotations
 
+import warnings
+from typing import Any, NamedTuple
+
 import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import CompositeDistribution, composite_lp_aggregate, dispatch
 from torch import Tensor
 from torchrl import objectives
 
-from ..functional._clipping import clip_pessimistically
-from ..functional._mask import Mask, divide_or_zero
-from . import _compat
-from ._policy import Policy
-from ._ppo_core import PPOCore, Surrogate, Update
-from ._validity import leaves, require
+from .. import _compat
+from ..data._alignment import pad_right
+from ..data._entries import leaves
+from ..data._keys import path, require
+from ..data._validity import Validity
+from ..functional._critics import explained_variance
+from ..functional._mask import Mask, widen
+from ..functional._surrogates import (
+    adapted_kl_coefficient,
+    clipped_surrogate,
+    effective_sample_size,
+    ratio_surrogate,
+    trust_region,
+)
+from ._shared.actor_critic import ActorCritic, check_advantage
+from ._shared.policy import Policy, suffixed
+from ._shared.signatures import drop_in
 
 
-class PPOLoss(PPOCore, objectives.PPOLoss):
+class _Update(NamedTuple):
+    """What a surrogate is made of. Its tensors are `[..., 1]`, and 0 where masked."""
+
+    policy: Policy
+    proximal: Policy | None  # the delayed actor's, if there is one
+    advantage: Tensor  # its last dimension may hold several objectives
+    log_ratio: Tensor  # current policy over proximal policy
+    log_weight: Tensor | None  # proximal policy over behaviour policy
+    valid: Validity
+    stored: TensorDictBase  # as the caller gave it
+    current: TensorDictBase  # with the actor's outputs
+
+
+class _Surrogate(NamedTuple):
+    gain: Tensor
+    metrics: dict[str, Any]
+    to_average: dict[str, Tensor]  # further metrics, still at each position
+
+
+@drop_in
+class PPOLoss(ActorCritic, objectives.PPOLoss):
     """TorchRL's `PPOLoss`, in which no masked position reaches a loss, a metric or a gradient.
 
-    The networks see zeros in place of masked inputs. A row with no legal action is left out of the
-    policy and entropy terms and of the advantage statistics; the critic still learns from it.
+    A row with no legal action is left out of the policy and entropy terms and of the advantage
+    statistics; the critic still learns from it.
 
-    It takes TorchRL's arguments, and two more.
+    It takes TorchRL's arguments, and three more.
 
     Args:
         loss_mask_key: The validity mask. `"auto"` takes `("collector", "mask")` and
-            `"shifted_valid"` where they exist, a key names an entry that must exist, and None
-            uses no mask. The mask lines up with the data from the left, and may have an entry for
-            each agent.
+            `"shifted_valid"` where they exist, a key names an entry that must exist, a list names
+            several that must all hold, and None uses no mask. A mask lines up with the data from
+            the left, and may have an entry for each agent.
+        fill: What the networks get in place of a masked row: `"zeros"`, or a `"copy"` of a row
+            that counts, for a network that is not finite on zeros.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _compat.add_missing_options(self, delay_actor=False, max_importance_ratio=None)
 
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The losses and metrics of TorchRL's class, over the positions that count."""
+        update = self._prepare(tensordict)
+        acting = update.policy.acting
+
+        gain, out, to_average = self._surrogate(update)
+        out["loss_objective"] = self._reduced(-gain, acting)
+        to_average["kl_approx"] = -update.log_ratio.detach()
+        if self.entropy_bonus:
+            entropy, each = update.policy.entropy(self.samples_mc_entropy)
+            to_average["entropy"] = entropy = entropy.unsqueeze(-1)
+            if each is not None:
+                out["composite_entropy"] = each.detach().unsqueeze(-1)
+            out["loss_entropy"] = self._reduced(-self._bonus(entropy, each), acting)
+        out |= acting.means(to_average)
+        if self._has_critic:
+            loss, clip_fraction, explained = self.loss_critic(update.current)
+            out["loss_critic"] = self._reduced(loss, update.valid)
+            if clip_fraction is not None:
+                out["value_clip_fraction"] = clip_fraction
+            if explained is not None:
+                out["explained_variance"] = explained
+        return TensorDict(out, [])
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Any, Any]:
+        """The critic's loss at each position, its clip fraction, and the explained variance."""
+        valid = self._validity(tensordict)
+        inputs = valid.inputs(tensordict, self.critic_network)
+        inputs = inputs.detach() if self.separate_losses else inputs
+        loss, clip_fraction, value, target = self._fit_critic(inputs, valid)
+        explained = None
+        if self.log_explained_variance:
+            explained = explained_variance(value, target, valid)
+        loss = self.critic_coeff * loss if self._has_critic else loss
+        return valid.clear(loss), clip_fraction, explained
+
+    def _surrogate(self, update: _Update) -> _Surrogate:
+        gain = ratio_surrogate(update.log_ratio, update.advantage, update.log_weight)
+        return _Surrogate(gain, {}, {})
+
+    def _prepare(self, stored: TensorDictBase) -> _Update:
+        data = self._with_advantage(stored)
+        valid, advantage = self._validity(data), data.get(self.tensor_keys.advantage)
+        current = valid.inputs(data, self.actor_network)
+        untouched = current.copy() if self.delay_actor else None
+        policy = self._policy(self._distribution(current, self.actor_network_params), data, valid)
+        proximal = None
+        if untouched is not None:
+            with torch.no_grad():
+                dist = self._distribution(untouched, self.target_actor_network_params)
+                proximal = self._policy(dist, data, valid)
+
+        log_prob = policy.log_prob(data)
+        behaviour = policy.stored_log_prob(data, self._log_prob_keys())
+        if behaviour.shape != log_prob.shape:
+            raise ValueError(
+                f"The stored `sample_log_prob` has shape {tuple(behaviour.shape)}, but the actor "
+                f"gives {tuple(log_prob.shape)}. Store it as the actor wrote it."
+            )
+        check_advantage(advantage, log_prob, data.batch_dims)
+        anchor = behaviour if proximal is None else proximal.log_prob(data)
+        log_ratio = widen(log_prob - anchor).unsqueeze(-1)
+        log_weight = None if proximal is None else (anchor - behaviour).unsqueeze(-1)
+        if self.max_importance_ratio is not None:
+            room = self.max_importance_ratio.log() - log_ratio.detach()
+            log_weight = room.clamp_max(0 if log_weight is None else log_weight)
+        advantage = pad_right(self._normalized(advantage, policy.acting, data), log_ratio.ndim)
+        return _Update(policy, proximal, advantage, log_ratio, log_weight, valid, stored, current)
+
+    def _policy(self, dist: Any, data: TensorDictBase, valid: Validity) -> Policy:
+        stored = [require(data, key, "sample_log_prob") for key in self._log_prob_keys()]
+        is_joint = not isinstance(dist, CompositeDistribution) or composite_lp_aggregate()
+        # Heads are summed down to the advantage's shape, as in TorchRL.
+        ndim = stored[0].ndim if is_joint else data.get(self.tensor_keys.advantage).ndim - 1
+        return Policy(dist, self.tensor_keys.action, valid, ndim)
+
+    def _log_prob_keys(self) -> list[Any]:
+        keys = self.tensor_keys.sample_log_prob
+        return keys if isinstance(keys, list) else [keys]
+
+    def _normalized(self, advantage: Tensor, acting: Validity, data: TensorDictBase) -> Tensor:
+        if self.advantage_norm is not None:
+            return acting.clear(advantage) / self.advantage_norm.scale()
+        if not self.normalize_advantage:
+            return acting.clear(advantage)
+        dims = _other_dims(self.normalize_advantage_exclude_dims, advantage)
+        if dims == []:
+            message = "`normalize_advantage_exclude_dims` leaves nothing to normalise over."
+            warnings.warn(message, stacklevel=2)
+            return acting.clear(advantage)
+        if _compat.PPO_IS_BIASED_WHEN_SHIFTED and data.get("shifted_valid", None) is not None:
+            return acting.normalize(advantage, dims, eps=1e-4, correction=0)
+        return acting.normalize(advantage, dims, eps=1e-6)
+
+    def _bonus(self, entropy: Tensor, each: TensorDictBase | None) -> Tensor:
+        """The entropy times its coefficient, which each head may have of its own."""
+        if self._entropy_coeff_map is None:
+            return self.entropy_coeff * entropy
+        given = {path(key): coeff for key, coeff in self._entropy_coeff_map.items()}
+        if each is None:
+            raise ValueError(
+                "`entropy_coeff` is a map, but the policy has one entropy. Pass a number."
+            )
+        terms = []
+        for key, head_entropy in each.items(True, True):
+            *above, name = path(key)
+            head = (*above, name.removesuffix("_entropy").removesuffix("_log_prob"))
+            coeff = given.get(suffixed(head, "_entropy"), given.get(suffixed(head, "_log_prob")))
+            if coeff is None:
+                raise KeyError(f"`entropy_coeff` has no entry for {key!r}, only {list(given)}.")
+            terms.append(coeff * head_entropy)
+        return sum(terms[1:], terms[0]).unsqueeze(-1)
+
+
+@drop_in
 class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):
     """TorchRL's `ClipPPOLoss`, masked as `PPOLoss` is.
 
     Where the clip is active the gradient is 0, even if the ratio has overflowed.
     """
 
-    forward = PPOCore.forward  # TorchRL would wrap an inherited one a second time
+    forward = PPOLoss.forward.__wrapped__  # TorchRL would wrap an inherited one a second time
 
-    def _surrogate(self, update: Update) -> Surrogate:
-        below, above = _compat.clip_range(self)
-        fixed = update.log_ratio.detach()
-        clamped = fixed.clamp((-below).clamp_min(-1).log1p(), above.log1p())
-        log_ratio = clip_pessimistically(
-            update.per_objective(update.log_ratio), update.per_objective(clamped), update.advantage
+    def _surrogate(self, update: _Update) -> _Surrogate:
+        acting, log_weight = update.policy.acting, update.log_weight
+        region = trust_region(*_compat.clip_range(self))
+        gain, _, is_outside = clipped_surrogate(
+            update.log_ratio, update.advantage, region, log_weight
         )
 
-        to_average = {"clip_fraction": (clamped != fixed).to(fixed.dtype)}
-        fixed = update.corrected(fixed)
-        if _compat.REPORTS_RATIOS:
-            to_average["mean_ratio"] = fixed.exp()
-        metrics = self._ratio_metrics(fixed, update.policy.acting.over(fixed))
-        return Surrogate(update.cost(log_ratio), metrics, to_average)
-
-    def _ratio_metrics(self, log_ratio: Tensor, mask: Mask) -> dict[str, Tensor]:
-        """Kish's effective sample size along the first dimension, as a share, and the top ratio."""
-        top = mask.max(log_ratio, 0)
-        weight = mask.clear((log_ratio - top).exp())
-        total, squares = mask.total(weight, 0), mask.total(weight * weight, 0)
-        ess = divide_or_zero(total * total, squares * mask.count(weight, 0))
-        if not _compat.REPORTS_RATIOS:
+        log_ratio = update.log_ratio.detach()
+        log_ratio = log_ratio if log_weight is None else log_ratio + log_weight
+        ess = effective_sample_size(log_ratio.squeeze(-1), acting)
+        if _compat.REDUCES_ESS:
             reduced = {"mean": Mask(ess != 0).mean(ess), "sum": ess.sum(), "none": ess.squeeze()}
-            return {"ESS": reduced[self.reduction]}
-        return {"ESS": ess, "max_ratio": (top.max() if top.ndim else top).exp()}
+            ess = reduced[self.reduction]
+        metrics, to_average = {"ESS": ess}, {"clip_fraction": is_outside.to(gain.dtype)}
+        if _compat.REPORTS_RATIOS:
+            metrics["max_ratio"] = acting.max(log_ratio).exp()
+            to_average["mean_ratio"] = log_ratio.exp()
+        return _Surrogate(gain, metrics, to_average)
 
 
+@drop_in
 class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
     """TorchRL's `KLPENPPOLoss`, masked as `PPOLoss` is.
 
@@ -73,37 +224,49 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
     positions that count.
     """
 
-    def _surrogate(self, update: Update) -> Surrogate:
+    def _surrogate(self, update: _Update) -> _Surrogate:
         old = update.proximal or self._stored_policy(update)
-        kl = update.policy.kl_from(old, self.samples_mc_kl)
+        kl = update.policy.kl_from(old, self.samples_mc_kl).unsqueeze(-1)
         fixed, beta = kl.detach(), self.beta.clone()
-        self._adapt(fixed, update.policy.acting.over(kl))
+        adapted = adapted_kl_coefficient(
+            beta, fixed, update.policy.acting, self.dtarg, self.increment, self.decrement
+        )
+        self.beta.copy_(adapted)
         # As in TorchRL, the loss is reported at the old beta and its gradient taken at the new.
-        penalty = beta * fixed + self.beta.clone() * (kl - fixed)
-        loss = update.cost(update.log_ratio) + update.per_objective(penalty)
-        return Surrogate(loss, {"kl": fixed.unsqueeze(-1)}, {})
+        penalty = beta * fixed + adapted * (kl - fixed)
+        gain = ratio_surrogate(update.log_ratio, update.advantage, update.log_weight)
+        return _Surrogate(gain - penalty, {"kl": fixed}, {})
 
-    def _stored_policy(self, update: Update) -> Policy:
+    def _stored_policy(self, update: _Update) -> Policy:
         """The collector's distribution. Padding gets the new parameters: a scale can't be 0."""
-        old = update.stored.copy()
         keys = self.actor_network.dist_params_keys
         for key in keys:
-            require(old, key, "distribution parameter", "Keep what the actor wrote at collection.")
-        for key, leaf in leaves(old, keys):
-            old.set(key, update.valid.clear(leaf, update.current.get(key).detach()))
+            remedy = "Keep what the actor wrote at collection."
+            require(update.stored, key, "distribution parameter", remedy)
+        old = update.stored.select(*keys).contiguous().clone()
+        for leaf in leaves(old):
+            leaf.replace(update.valid.clear(leaf.tensor, update.current.get(leaf.key).detach()))
         dist = self.actor_network.build_dist_from_params(old)
-        return self._as_policy(dist, update.current, update.valid)
-
-    def _adapt(self, kl: Tensor, mask: Mask) -> None:
-        mean, beta = mask.mean(kl), self.beta
-        is_low = (mean < self.dtarg / 1.5) & (mask.count(kl) > 0)
-        lowered = torch.where(is_low, beta * self.decrement, beta)
-        beta.copy_(torch.where(mean > self.dtarg * 1.5, beta * self.increment, lowered))
+        return self._policy(dist, update.current, update.valid)
 
 
+@drop_in
 class MAPPOLoss(ClipPPOLoss, _compat.MAPPOLoss):
-    """TorchRL's `MAPPOLoss` (Yu et al. 2022), masked as `PPOLoss` is. Needs TorchRL 0.15."""
+    """TorchRL's `MAPPOLoss` (Yu et al. 2022), masked as `PPOLoss` is. Needs TorchRL 0.13."""
 
 
+@drop_in
 class IPPOLoss(MAPPOLoss, _compat.IPPOLoss):
-    """TorchRL's `IPPOLoss` (de Witt et al. 2020), masked as `PPOLoss` is. Needs TorchRL 0.15."""
+    """TorchRL's `IPPOLoss` (de Witt et al. 2020), masked as `PPOLoss` is. Needs TorchRL 0.13."""
+
+
+def _other_dims(excluded: tuple[int, ...], advantage: Tensor) -> list[int] | None:
+    ndim = advantage.ndim
+    if not excluded:
+        return None
+    if not all(-ndim <= dim < ndim for dim in excluded):
+        raise ValueError(
+            f"`normalize_advantage_exclude_dims` must name dimensions of the advantage, of "
+            f"shape {tuple(advantage.shape)}; found {excluded}."
+        )
+    return [dim for dim in range(ndim) if dim not in excluded and dim - ndim not in excluded]

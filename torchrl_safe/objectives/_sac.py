@@ -10,61 +10,67 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
-from torchrl.objectives.utils import distance_loss
 
-from ..distributions import MaskedCategorical
-from ..distributions._adapt import as_masked
-from ..functional._checks import assert_async, check_choice
-from ..functional._mask import Mask, widen
-from ._estimator_core import MaskedEstimator
-from ._loss import MaskedLoss
-from ._parameters import find_slots, for_each_member, is_plain
-from ._perceptron import run_perceptrons
-from ._validity import Validity, leaves, path, require
+from ..data._entries import leaves
+from ..data._keys import require
+from ..data._validity import Validity
+from ..distributions import MaskedCategorical, MaskedMultiCategorical
+from ..distributions._adapt import as_masked, check_legal, validates
+from ..functional._checks import check_choice
+from ..functional._critics import DISTANCES, chosen_value, distance, lowest
+from ..functional._mask import widen
+from ._shared.masked_loss import MaskedLoss
+from ._shared.mlp_ensemble import run_perceptrons
+from ._shared.policy import action_mask_keys, distribution
+from ._shared.signatures import drop_in
 
 
+@drop_in
 class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     """TorchRL's `DiscreteSACLoss`, summed over the legal actions and the steps that count.
 
-    It reads neither an illegal action's Q-value nor a terminated step's next observation. A row
-    with no legal action is left out of the actor and temperature terms; the critics still learn
-    from it, as action 0.
+    It never reads an illegal action's Q-value, and nothing in a terminated step's next observation
+    does harm. A row with no legal action is left out of the actor and temperature terms; the
+    critics still learn from it, as action 0.
 
     `target_entropy="auto"` is `target_entropy_weight * log(legal actions)`, state by state, where
     TorchRL counts all the actions: a masked policy may be unable to reach that, and alpha would
     grow without bound.
 
-    It takes TorchRL's arguments, and `loss_mask_key` and `group` as `PPOLoss` does.
+    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
     """
 
     def __init__(self, *args: Any, target_entropy: str | float = "auto", **kwargs: Any) -> None:
         if isinstance(target_entropy, str):
             check_choice("target_entropy", target_entropy, ("auto",))
         super().__init__(*args, target_entropy=target_entropy, **kwargs)
-        check_choice("loss_function", self.loss_function, ("l1", "l2", "smooth_l1"))
+        check_choice("loss_function", self.loss_function, DISTANCES)
         self._targets_legal_actions = isinstance(target_entropy, str)
-        self._critic_is_plain = is_plain(self.qvalue_network)
+        self._action_mask_keys = action_mask_keys(self.actor_network)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""
         valid, alpha = self._validity(tensordict), self._alpha
-        weight = self._maybe_get_priority_weight(tensordict)
-        inputs, dist, q = self._evaluate(tensordict, valid, self.qvalue_network_params)
+        weight = self._priority_weight(tensordict)
+        target = self._target(tensordict, valid, alpha)
+        inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
+        q = self._q_values(inputs, self.qvalue_network_params)
+        dist = self._policy(inputs.copy(), valid)
         acting = valid.within(~dist.empty)
 
-        loss_qvalue, td_error = self._critic_terms(tensordict, valid, acting, dist, q, alpha)
-        loss_actor = acting.clear(_soft_cost(dist, self._frozen(q, inputs), alpha))
+        loss_qvalue, td_error = self._fit_critics(tensordict, q, target, dist, acting)
+        loss_actor = -_soft_value(dist, self._frozen(q, inputs), alpha)
         entropy = acting.clear(dist.entropy().detach())
-        loss_alpha = self.log_alpha * acting.clear(entropy - self._entropy_target(dist))
+        loss_alpha = self.log_alpha * (entropy - self._entropy_target(dist))
 
-        tensordict.set(self.tensor_keys.priority, td_error)
+        tensordict.set(self.tensor_keys.priority, valid.clear(td_error))
         losses = {
             "loss_actor": acting.reduce(loss_actor, self.reduction, weight),
             "loss_qvalue": valid.reduce(loss_qvalue, self.reduction, weight),
             "loss_alpha": acting.reduce(loss_alpha, self.reduction, weight),
         }
-        scalars = {"alpha": alpha, "entropy": acting.reduce(entropy, "mean")}
+        scalars = {"alpha": alpha, "entropy": acting.mean(entropy)}
         if self.reduction != "none":
             return TensorDict(losses | scalars, [])
         out = TensorDict(losses, tensordict.batch_size)
@@ -75,19 +81,23 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone, and the expected log-prob of each state."""
-        valid = self._validity(tensordict)
-        _, dist, q = self._evaluate(tensordict, valid, self._cached_detached_qvalue_params)
-        acting, weight = valid.within(~dist.empty), self._maybe_get_priority_weight(tensordict)
-        loss = acting.reduce(acting.clear(_soft_cost(dist, q, self._alpha)), self.reduction, weight)
+        valid, weight = self._validity(tensordict), self._priority_weight(tensordict)
+        inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
+        dist = self._policy(inputs.copy(), valid)
+        q = self._q_values(inputs, self.qvalue_network_params.detach())
+        acting = valid.within(~dist.empty)
+        loss = acting.reduce(-_soft_value(dist, q, self._alpha), self.reduction, weight)
         return loss, {"log_prob": acting.clear(-dist.entropy().detach())}
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss alone, and the TD error of each step."""
-        valid, weight = self._validity(tensordict), self._maybe_get_priority_weight(tensordict)
-        _, dist, q = self._evaluate(tensordict, valid, self.qvalue_network_params)
-        acting = valid.within(~dist.empty)
-        loss, td_error = self._critic_terms(tensordict, valid, acting, dist, q, self._alpha)
-        return valid.reduce(loss, self.reduction, weight), {"td_error": td_error}
+        valid, weight = self._validity(tensordict), self._priority_weight(tensordict)
+        target = self._target(tensordict, valid, self._alpha)
+        inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
+        q = self._q_values(inputs, self.qvalue_network_params)
+        dist = self._policy(inputs, valid)
+        loss, td_error = self._fit_critics(tensordict, q, target, dist, valid.within(~dist.empty))
+        return valid.reduce(loss, self.reduction, weight), {"td_error": valid.clear(td_error)}
 
     @property
     def _alpha(self) -> Tensor:
@@ -97,112 +107,82 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
                 self.log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
             return self.log_alpha.exp()
 
-    def _evaluate(
-        self, data: TensorDictBase, valid: Validity, q_params: Any
-    ) -> tuple[TensorDictBase, MaskedCategorical, Tensor]:
-        """The critics' inputs, the policy, and `[critics, ..., actions]` Q-values."""
-        actor_keys, critic_keys = self.actor_network.in_keys, self.qvalue_network.in_keys
-        keys = [*actor_keys, *[key for key in critic_keys if key not in actor_keys]]
-        data = valid.clear_inputs(data, keys, self.actor_network, self.qvalue_network)
-        # Selected first, since the actor may overwrite what the critics read.
-        inputs = data.select(*critic_keys, strict=False)
-        q = self._q_values(inputs, q_params)
-        dist = as_masked(self._actor_dist(data, self.actor_network_params))
-        valid.check_fits(dist.batch_shape)
-        if q.shape[1:] != (*dist.batch_shape, dist.num_samples):
-            raise ValueError(
-                f"`action_value` has shape {tuple(q.shape[1:])}, but must have that of the "
-                f"actor's logits, {(*dist.batch_shape, dist.num_samples)}."
-            )
-        return inputs, dist, q
-
-    def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
-        network, key = self.qvalue_network, self.tensor_keys.action_value
-
-        def run() -> Tensor:
-            return require(network(inputs.copy()), key, "action_value")
-
-        if self._critic_is_plain:
-            if (q := run_perceptrons(network, params, inputs, key)) is not None:
-                return widen(q)
-            # On a CPU a loop beats vmap.
-            can_loop = self.log_alpha.is_cpu and self._vmap_randomness != "same"
-            if can_loop and (slots := find_slots(network, params)):
-                return widen(for_each_member(slots, run))
-        return widen(require(self._vmap_qnetworkN0(inputs, params), key, "action_value"))
-
-    def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
-        """Q-values for the actor's loss, which trains an upstream encoder but not the critics."""
-        if any(leaf.requires_grad for _, leaf in leaves(inputs, list(inputs.keys()))):
-            return self._q_values(inputs, self._cached_detached_qvalue_params)
-        return q.detach()
-
-    def _critic_terms(
-        self,
-        data: TensorDictBase,
-        valid: Validity,
-        acting: Validity,
-        dist: MaskedCategorical,
-        q: Tensor,
-        alpha: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        chosen = self._chosen(q, require(data, self.tensor_keys.action, "action"), acting, dist)
-        target = self._target(data, valid, alpha).to(chosen.dtype).expand_as(chosen)
-        td_error = (chosen.detach() - target).abs().amax(0)
-        loss = distance_loss(chosen, target, self.loss_function).sum(0)
-        return valid.clear(loss), valid.clear(td_error)
-
-    def _chosen(
-        self, q: Tensor, action: Tensor, acting: Validity, dist: MaskedCategorical
-    ) -> Tensor:
-        """Each critic's value of the stored action, or of action 0 where there was no choice."""
-        is_index = self.action_space == "categorical"
-        if is_index and action.shape == (*dist.batch_shape, 1):
-            action = action.squeeze(-1)
-        expected = dist.batch_shape if is_index else q.shape[1:]
-        if action.shape != expected:
-            raise ValueError(
-                f"`action` has shape {tuple(action.shape)}, but action_space="
-                f"{self.action_space!r} needs {tuple(expected)}. Use 'categorical' for indices "
-                "and 'one-hot' for one-hot actions."
-            )
-        if dist._validate_args:
-            index = action if is_index else action.float().argmax(-1)
-            dist.log_prob(dist._encode(acting.clear(index, dist._decode(dist.mode))))
-        if is_index:
-            index = acting.clear(action).long()
-            assert_async(
-                index.clamp(0, dist.num_samples - 1) == index,
-                "`action` holds an index outside the action space at a step that counts.",
-            )
-            return q.gather(-1, index.unsqueeze(-1).expand(*q.shape[:-1], 1)).squeeze(-1)
-        first = torch.arange(dist.num_samples, device=q.device) == 0
-        one_hot = acting.clear(action.to(q.dtype), first.to(q.dtype))
-        return (Mask(one_hot != 0).clear(q) * one_hot).sum(-1)
-
     @torch.no_grad()
     def _target(self, data: TensorDictBase, valid: Validity, alpha: Tensor) -> Tensor:
-        continuing = valid.continuing(data, self.tensor_keys, stop_at_done=self.skip_done_states)
-        _, dist, q = self._evaluate(data.get("next"), continuing, self.target_qvalue_network_params)
-        next_value = continuing.clear(-_soft_cost(dist, q, alpha)).unsqueeze(-1)
+        networks, counted = (self.actor_network, self.qvalue_network), valid
+        if self.skip_done_states:
+            counted = valid.continuing(data, self.tensor_keys, stop_at_done=True)
+        inputs = counted.next_inputs(data, self.tensor_keys, *networks)
+        dist = self._policy(inputs, counted)  # first, since a critic may read what it writes
+        q = self._q_values(inputs, self.target_qvalue_network_params)
+        return self._bootstrap(data, valid, counted.clear(_soft_value(dist, q, alpha)))
 
-        estimator = self.value_estimator
-        if isinstance(estimator, MaskedEstimator):
-            return estimator.value_estimate(data, next_value=next_value).squeeze(-1)
-        data = self._estimator_input(data, valid)
-        data.set(path("next", estimator.tensor_keys.value), next_value)
-        return estimator.value_estimate(data).squeeze(-1)
+    def _fit_critics(
+        self,
+        data: TensorDictBase,
+        q: Tensor,
+        target: Tensor,
+        dist: MaskedCategorical,
+        acting: Validity,
+    ) -> tuple[Tensor, Tensor]:
+        """The critics' summed distance at each step, and their largest TD error."""
+        action = require(data, self.tensor_keys.action, "action")
+        chosen = chosen_value(q, action, acting, self.action_space)
+        if validates(dist):
+            is_index = self.action_space == "categorical"
+            index = action.reshape(dist.batch_shape) if is_index else action.float().argmax(-1)
+            check_legal(dist, index, acting)
+        target = target.to(chosen.dtype).expand_as(chosen)
+        td_error = (chosen.detach() - target).abs().amax(0)
+        return distance(chosen, target, self.loss_function).sum(0), td_error
 
     def _entropy_target(self, dist: MaskedCategorical) -> Tensor:
         if not self._targets_legal_actions or dist.num_samples == 1:
             return self.target_entropy
-        legal = dist._only_legal(torch.ones_like(dist.probs)).sum(-1)
         # Scaling the buffer, which holds weight * log(all actions), keeps checkpoints TorchRL's.
-        return self.target_entropy * (legal.log() / math.log(dist.num_samples))
+        return self.target_entropy * (dist.num_legal.log() / math.log(dist.num_samples))
+
+    def _policy(self, inputs: TensorDictBase, valid: Validity) -> MaskedCategorical:
+        actor, params = self.actor_network, self.actor_network_params
+        dist = distribution(actor, params, inputs, self._action_mask_keys)
+        if isinstance(dist, MaskedMultiCategorical):
+            raise TypeError(
+                "`actor_network` gives a MaskedMultiCategorical, but discrete SAC sums over one "
+                "Q-value for each action, and several heads have one for each combination. Use a "
+                "PPO loss, or list the combinations as the actions of a MaskedCategorical."
+            )
+        valid.check_fits(dist.batch_shape)
+        return as_masked(dist)
+
+    def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
+        """`[critics, ..., actions]`."""
+        network, key = self.qvalue_network, self.tensor_keys.action_value
+        q = run_perceptrons(network, params, inputs, key)
+        if q is None:
+            outputs = self._vmap_qnetworkN0(inputs.select(*network.in_keys, strict=False), params)
+            q = require(outputs, key, "action_value")
+        return widen(q)
+
+    def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
+        """Q-values for the actor's loss, which trains an upstream encoder but not the critics.
+
+        TorchRL runs the critics again. That is skipped where it is sure to change nothing.
+        """
+        network = self.qvalue_network
+        may_be_random = self.deactivate_vmap or self.vmap_randomness != "error"
+        has_state = len(list(network.buffers())) > 0
+        has_encoder = any(leaf.tensor.requires_grad for leaf in leaves(inputs, network.in_keys))
+        if may_be_random or has_state or has_encoder:
+            return self._q_values(inputs, self.qvalue_network_params.detach())
+        return q.detach()
 
 
-def _soft_cost(dist: MaskedCategorical, q: Tensor, alpha: Tensor) -> Tensor:
-    """`Σ π·(α·log π − min Q)` over the legal actions, which is minus the state's soft value."""
-    if dist._actions is not None:
-        q = q.gather(-1, dist._actions.expand(len(q), *dist.param_shape))
-    return (dist.probs * (alpha * dist._finite_log_probs() - dist._only_legal(q).amin(0))).sum(-1)
+def _soft_value(dist: MaskedCategorical, q: Tensor, alpha: Tensor) -> Tensor:
+    """`E[min Q] + α·H`, over the legal actions."""
+    if q.shape[1:] != (*dist.batch_shape, dist.num_samples):
+        raise ValueError(
+            f"`action_value` has shape {tuple(q.shape[1:])}, but must have that of the "
+            f"actor's logits, {(*dist.batch_shape, dist.num_samples)}."
+        )
+    # As in TorchRL, a subclass's own `entropy` has no say in the objective.
+    return dist.expectation(lowest(q)) + alpha * MaskedCategorical.entropy(dist)

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives import LossModule
 
+from .._public import public
+from ..data._alignment import pad_right, with_ndim
+from ..data._keys import require
+from ..data._validity import Validity
 from ..functional import approx_kl, token_log_probs
 from ..functional._aggregate import MODES, aggregate_under
 from ..functional._checks import check_choice, check_non_negative
-from ..functional._clipping import clip_pessimistically
 from ..functional._distributed import Group
 from ..functional._kl import ESTIMATORS
 from ..functional._logits import temperature_divisor
 from ..functional._mask import Mask, widen
+from ..functional._surrogates import (
+    cispo_surrogate,
+    clipped_surrogate,
+    sequence_log_ratio,
+    trust_region,
+)
 from ..functional._tokens import check_aligned, check_token_mask
-from ._module import MaskedModule
-from ._validity import Validity, pad_right, require, with_ndim
+from ._shared.mask_options import MaskKey, MaskOptions
 
 
-class TokenPPOLoss(MaskedModule, LossModule):
+@public
+class TokenPPOLoss(MaskOptions, LossModule):
     """PPO, GSPO or CISPO over the tokens that count.
 
     It reads these entries, which `set_keys` renames. All are `[batch, T]` unless noted.
@@ -95,7 +102,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         aggregation: str = "token_mean",
         normalize_advantage: bool = False,
         temperature: float = 1.0,
-        loss_mask_key: NestedKey | None = "auto",
+        loss_mask_key: MaskKey = "auto",
         group: Group = None,
     ) -> None:
         check_choice("objective", objective, ("ppo", "gspo", "cispo"))
@@ -126,18 +133,26 @@ class TokenPPOLoss(MaskedModule, LossModule):
     def functional(self) -> bool:
         return False
 
-    def _torchrl_in_keys(self) -> list[NestedKey]:
+    def _data_keys(self) -> list[NestedKey]:
         """Every entry that may be read."""
         keys = list(vars(self.tensor_keys).values())
         return keys + [key for key in getattr(self.actor_network, "in_keys", ()) if key not in keys]
 
+    _out_keys: list[str] | None = None
+
     @property
     def out_keys(self) -> list[str]:
+        if self._out_keys is not None:
+            return self._out_keys
         keys = ["loss_objective"]
         keys += ["loss_kl", "kl"] if self.kl_coeff else []
         keys += ["loss_entropy", "entropy"] if self.entropy_coeff else []
         ratios = ["probs_ratio", "probs_ratio_clamped", "clip_fraction"]
         return [*keys, *ratios, "kl_approx", "mult_prob_error"]
+
+    @out_keys.setter
+    def out_keys(self, keys: list[str]) -> None:
+        self._out_keys = keys
 
     @dispatch
     def forward(
@@ -168,26 +183,18 @@ class TokenPPOLoss(MaskedModule, LossModule):
     def _gain(
         self, log_prob: Tensor, old: Tensor, advantage: Tensor, mask: Mask
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        low, high = _log_bounds(self.clip_epsilon)
-        log_ratio = log_prob - old
+        region, log_ratio = _log_bounds(self.clip_epsilon), log_prob - old
         if self.objective == "gspo":
-            # The sequence's ratio in value and the token's in gradient: the paper's GSPO-token.
-            fixed = log_ratio.detach()
-            log_ratio = mask.local().mean(fixed, -1, keepdim=True) + (log_ratio - fixed)
-        fixed = log_ratio.detach()
-        clamped = fixed.clamp(low, high)
-        metrics = {
-            "probs_ratio": fixed.exp(),
-            "probs_ratio_clamped": clamped.exp(),
-            "clip_fraction": clamped != fixed,
-        }
+            log_ratio = sequence_log_ratio(log_ratio, mask)
         if self.objective == "cispo":
-            return clamped.exp() * advantage * log_prob, metrics
-        log_ratio = clip_pessimistically(log_ratio, clamped, advantage)
-        if self.dual_clip is not None:
-            cap = math.log(self.dual_clip)
-            log_ratio = torch.where((advantage < 0) & (log_ratio > cap), cap, log_ratio)
-        return log_ratio.exp() * advantage, metrics
+            clipped = cispo_surrogate(log_prob, log_ratio, advantage, region)
+        else:
+            clipped = clipped_surrogate(log_ratio, advantage, region, dual_clip=self.dual_clip)
+        return clipped.gain, {
+            "probs_ratio": log_ratio.detach().exp(),
+            "probs_ratio_clamped": clipped.log_ratio.exp(),
+            "clip_fraction": clipped.is_outside,
+        }
 
     def _score(self, data: TensorDictBase) -> tuple[Tensor, Tensor | None, Mask]:
         """The current policy's log-probs, its entropy if that earns a bonus, and the mask."""
@@ -226,10 +233,10 @@ class TokenPPOLoss(MaskedModule, LossModule):
             mask = pad_right(mask, tokens.ndim)
         check_token_mask(mask, tokens.shape)
         mask = self._validity(data).clear(mask.expand_as(tokens))
-        if self.loss_mask_key in (None, "auto"):
-            return mask
-        weight = data.get(self.loss_mask_key)
-        return mask * with_ndim(weight, mask.ndim) if weight.is_floating_point() else mask
+        for key in self._named_mask_keys():
+            if (weight := data.get(key)).is_floating_point():
+                mask = mask * with_ndim(weight, mask.ndim)
+        return mask
 
     def _advantage(self, data: TensorDictBase, like: Tensor, mask: Mask) -> Tensor:
         advantage = require(data, self.tensor_keys.advantage, "advantage").detach()
@@ -237,7 +244,7 @@ class TokenPPOLoss(MaskedModule, LossModule):
         if advantage.shape in (sequences, (*sequences, 1)):
             advantage = advantage.reshape(*sequences, 1)
             assert mask.keep is not None
-            mask = Validity(mask.keep.expand_as(like), self.group).over(advantage)
+            mask = Validity(mask.keep.expand_as(like), group=self.group)
         else:
             advantage = self._per_token(data, "advantage", like).detach()
         return (
@@ -273,10 +280,10 @@ def _check_live(logits: Tensor, log_prob: Tensor | None) -> None:
         )
 
 
-def _log_bounds(clip_epsilon: float | tuple[float, float]) -> tuple[float, float]:
+def _log_bounds(clip_epsilon: float | tuple[float, float]) -> tuple[float | Tensor, ...]:
     pair = clip_epsilon if isinstance(clip_epsilon, tuple | list) else (clip_epsilon,) * 2
     if len(pair) != 2 or not (pair[0] >= 0 and pair[1] >= 0):
         raise ValueError(
             f"`clip_epsilon` must be a number, 0 or more, or a pair of them; found {clip_epsilon}."
         )
-    return math.log1p(-pair[0]) if pair[0] < 1 else -math.inf, math.log1p(pair[1])
+    return trust_region(*pair)

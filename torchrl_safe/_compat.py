@@ -13,64 +13,66 @@ from torchrl import objectives
 from torchrl.modules.distributions import utils as distribution_utils
 from torchrl.objectives import multiagent, value
 
-# In 0.11 ClipPPOLoss reports no ratios, and reduces ESS like a loss.
-REPORTS_RATIOS = hasattr(objectives.PPOLoss, "_maybe_normalize_advantage")
+# TorchRL and tensordict are released together, under the same first two numbers.
+VERSION = tuple(int(part) for part in torchrl.__version__.split(".")[:2])
+
+REPORTS_RATIOS = VERSION >= (0, 12)
+REDUCES_ESS = VERSION < (0, 13)
+# With a "shifted_valid" entry, these versions divide by the biased standard deviation.
+PPO_IS_BIASED_WHEN_SHIFTED = VERSION >= (0, 13)
+GAE_IS_BIASED_WHEN_SHIFTED = (0, 13) <= VERSION < (0, 15)
 
 
-def _or_refusal(module: Any, name: str, base: type) -> Any:
+def _since_0_13(module: Any, name: str, base: type) -> Any:
     """TorchRL's class, or one in its place that says what is missing when it is built."""
-    if hasattr(module, name):
+    if VERSION >= (0, 13):
         return getattr(module, name)
 
     def refuse(cls: type, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
-            f"{name} needs TorchRL 0.15, found {torchrl.__version__}. "
+            f"{name} needs TorchRL 0.13 or later, found {torchrl.__version__}. "
             f"Upgrade, or use {base.__name__}."
         )
 
     return type(name, (base,), {"__new__": refuse})
 
 
-MAPPOLoss: Any = _or_refusal(multiagent, "MAPPOLoss", objectives.ClipPPOLoss)
-IPPOLoss: Any = _or_refusal(multiagent, "IPPOLoss", MAPPOLoss)
-MultiAgentGAE: Any = _or_refusal(value, "MultiAgentGAE", value.GAE)
-
-_SWAP_OPTIONS = (
-    {"preserve_module_state": False}
-    if "preserve_module_state" in inspect.signature(TensorDictBase.to_module).parameters
-    else {}
-)
+MAPPOLoss: Any = _since_0_13(multiagent, "MAPPOLoss", objectives.ClipPPOLoss)
+IPPOLoss: Any = _since_0_13(multiagent, "IPPOLoss", MAPPOLoss)
+MultiAgentGAE: Any = _since_0_13(value, "MultiAgentGAE", value.GAE)
 
 
 def swap_in(params: TensorDictBase, module: nn.Module) -> Any:
     """A context in which `module` holds `params`."""
-    return params.to_module(module, **_SWAP_OPTIONS)
+    if VERSION >= (0, 13):
+        return params.to_module(module, preserve_module_state=False)
+    return params.to_module(module)
 
 
 def inherit_annotations(cls: type) -> None:
-    """0.11 looks for a loss's network names in the annotations of its own class only."""
+    """Before 0.13, a loss's network names are looked for in its own class's annotations only."""
     for base in cls.__mro__[1:]:
         for name, annotation in inspect.get_annotations(base).items():
             cls.__annotations__.setdefault(name, annotation)
 
 
 def add_missing_options(module: nn.Module, **defaults: Any) -> None:
-    """Give the options that 0.11 lacks the values that switch them off."""
+    """Give the options that this version or class lacks the values that switch them off."""
     for name, default in defaults.items():
         if not hasattr(module, name):
             setattr(module, name, default)
 
 
 def clip_range(loss: Any) -> tuple[Tensor, Tensor]:
-    """How far below and above 1 the ratio may go. 0.11 keeps a pair in one buffer."""
-    if getattr(loss, "_asymmetric_clip", False):
+    """How far below and above 1 the ratio may go. Before 0.14 a pair is kept in one buffer."""
+    if VERSION >= (0, 14) and loss._asymmetric_clip:
         return loss.clip_epsilon_low, loss.clip_epsilon_high
     epsilon = loss.clip_epsilon
     return (epsilon[0], epsilon[1]) if epsilon.numel() == 2 else (epsilon, epsilon)
 
 
 def sample_with_log_prob(dist: Distribution, count: int, reparameterize: bool) -> Any:
-    if hasattr(distribution_utils, "sample_and_log_prob"):
+    if VERSION >= (0, 14):
         return distribution_utils.sample_and_log_prob(dist, (count,), reparameterize=reparameterize)
     sample = dist.rsample((count,)) if reparameterize else dist.sample((count,))
     return sample, dist.log_prob(sample)
@@ -79,7 +81,7 @@ def sample_with_log_prob(dist: Distribution, count: int, reparameterize: bool) -
 def call_value_network(
     estimator: Any, data: TensorDictBase, params: Any, next_params: Any
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Values, next values, and the steps that 0.15's `shifted=True` had room for."""
+    """Values, next values, and from 0.13 on the steps that `shifted=True` had room for."""
     value, next_value, *fitted = estimator._call_value_nets(
         data=data.exclude(("next", "truncated")),  # 0.11 would write into the caller's tensor
         params=params,
@@ -93,8 +95,13 @@ def call_value_network(
 
 
 def check_recurrent_inputs(estimator: Any, data: TensorDictBase, time_dim: int | None) -> None:
-    if hasattr(estimator, "_validate_recurrent_inputs"):
+    if VERSION >= (0, 15) and isinstance(estimator, value.GAE):
         estimator._validate_recurrent_inputs(data, time_dim)
+
+
+def group_ids(estimator: Any, data: TensorDictBase) -> Tensor | None:
+    """The entry that `group_key` names."""
+    return estimator._group_ids(data) if VERSION >= (0, 14) else None
 
 
 def own_mask_keys(estimator: Any) -> tuple[Any, ...]:

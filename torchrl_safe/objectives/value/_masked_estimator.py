@@ -12,10 +12,14 @@ from torch import Tensor
 from torchrl.objectives import value as stock
 from torchrl.objectives.utils import hold_out_net
 
-from ..functional._mask import Dims, GroupedMask, Mask
-from . import _compat
-from ._module import MaskedModule
-from ._validity import Validity, leaves, pad_right, path, previous, require
+from ... import _compat
+from ...data._alignment import fit, pad_right, previous
+from ...data._entries import leaves
+from ...data._keys import path, require
+from ...data._validity import Validity
+from ...functional._groups import GroupedMask
+from ...functional._mask import Dims, Mask, widen
+from .._shared.mask_options import MaskOptions
 
 _common_in_keys = stock.ValueEstimatorBase.in_keys.fget
 
@@ -23,16 +27,15 @@ _common_in_keys = stock.ValueEstimatorBase.in_keys.fget
 class Steps(NamedTuple):
     """Transitions that are safe to run a recursion over."""
 
-    gamma: Tensor
     reward: Tensor
-    next_value: Tensor
-    done: Tensor
-    terminated: Tensor
+    next_value: Tensor  # 0 at a terminated step
+    done: Tensor  # also at the edges of the padding
+    gamma: Tensor
     time_dim: int
 
 
-class MaskedEstimator(MaskedModule):
-    """Evaluates and clears the steps. Subclasses pass them to TorchRL's recursions."""
+class MaskedEstimator(MaskOptions):
+    """Evaluates and clears the steps. A subclass writes `_advantage`."""
 
     @dispatch
     def forward(
@@ -58,7 +61,21 @@ class MaskedEstimator(MaskedModule):
         next_value: Tensor,
         time_dim: int | None,
     ) -> tuple[Tensor, Tensor]:
+        """The advantage and the value target."""
         raise NotImplementedError
+
+    def _data_keys(self) -> list[Any]:
+        return [*_common_in_keys(self), *_compat.own_mask_keys(self)]
+
+    def _mask_keys(self, data: TensorDictBase) -> list[Any]:
+        keys = super()._mask_keys(data)
+        if self.shifted and self.value_network is not None:
+            # Such a call writes "shifted_valid", so one that is there already is stale.
+            keys = [key for key in keys if key != "shifted_valid"]
+        for key in _compat.own_mask_keys(self):
+            require(data, key, "valid")
+            keys.append(key)
+        return keys
 
     def _evaluate(
         self, data: TensorDictBase, params: Any, target_params: Any, time_dim: int | None
@@ -72,58 +89,46 @@ class MaskedEstimator(MaskedModule):
             value, next_value = require(data, key, "value"), require(data, next_key, "value")
             return valid.clear(value), next_value, valid
 
-        # A shifted call writes "shifted_valid", so one that is there already is stale.
-        valid = self._validity(data.exclude("shifted_valid") if self.shifted else data)
+        valid = self._validity(data)
         inputs = self._network_inputs(data, valid, self._get_time_dim(time_dim, data))
         value, next_value, fitted = self._call_network(inputs, params, target_params)
         if fitted is not None:
-            valid = valid.within(fitted)
+            valid = valid.within(fitted.clone())
             data.set("shifted_valid", fitted)
         value, next_value = valid.clear(value), valid.clear(next_value)
         data.set(key, value).set(next_key, next_value)
         return value, next_value, valid
 
-    def _torchrl_in_keys(self) -> list[Any]:
-        return [*_common_in_keys(self), *_compat.own_mask_keys(self)]
-
-    def _validity(self, data: TensorDictBase) -> Validity:
-        valid = super()._validity(data)
-        for key in _compat.own_mask_keys(self):
-            require(data, key, "valid")
-            valid = valid.within_entry(data, key)
-        return valid
-
     def _network_inputs(
         self, data: TensorDictBase, valid: Validity, time_dim: int
     ) -> TensorDictBase:
+        network, keys = self.value_network, self.tensor_keys
+        inputs = valid.inputs(data, network)
+        # A terminal state's value is written, so its indices stay as they are.
+        inputs.set("next", valid.next_inputs(data, keys, network, clamp_indices=False))
+        if keys.value not in network.in_keys and data.get(path("next", keys.value), None) is None:
+            inputs = inputs.exclude(keys.value)  # or TorchRL cannot stack the two time steps
+        if self.shifted and valid.keep is not None:
+            self._lend_next_inputs(inputs, valid, time_dim)
+        return inputs
+
+    def _lend_next_inputs(self, inputs: TensorDictBase, valid: Validity, time_dim: int) -> None:
+        """A shifted call takes a step's next value from the slot after it.
+
+        Where that slot is padding, it gets the step's own next input. Being done then costs no
+        further slot.
+        """
         keys = self.value_network.in_keys
-        inputs = self._cleared(data, valid, [*keys, *[path("next", key) for key in keys]])
-        value_key = self.tensor_keys.value
-        if value_key not in keys and data.get(path("next", value_key), None) is None:
-            inputs = inputs.exclude(value_key)  # or TorchRL cannot stack the two time steps
-        if not self.shifted or valid.keep is None:
-            return inputs
-        # A shifted call takes a step's next value from the slot after it. Where that slot is
-        # padding, lend it the step's own next input; being done then costs no further slot.
-        for key, leaf in leaves(inputs, keys):
-            keep = valid.over_input(inputs, key, leaf).keep
-            assert keep is not None
-            lent = previous(inputs.get(("next", *key), leaf), time_dim)
-            inputs.set(key, torch.where(previous(keep, time_dim) & ~keep, lent, leaf))
+        later = {(x.key, x.members): x.tensor for x in leaves(inputs.get("next"), keys)}
+        for leaf in leaves(inputs, keys):
+            x = leaf.tensor
+            keep = pad_right(fit(valid.keep_for_leaf(leaf, inputs.batch_dims), x.shape), x.ndim)
+            dim = time_dim - sum(dim < time_dim for dim, _ in leaf.members)
+            lent = previous(later.get((leaf.key, leaf.members), x), dim)
+            leaf.replace(torch.where(previous(keep, dim) & ~keep, lent, x))
         for done_key in {path("next", self.tensor_keys.done), ("next", "done")}:
             if (done := inputs.get(done_key, None)) is not None:
                 inputs.set(done_key, done & ~valid.cut_episodes(torch.zeros_like(done), time_dim))
-        return inputs
-
-    def _cleared(self, data: TensorDictBase, valid: Validity, keys: list[Any]) -> TensorDictBase:
-        """Also zero a terminal state's NaN. Its finite entries stay, since its value is written."""
-        inputs = valid.clear_inputs(data, keys, self.value_network)
-        continuing = valid.continuing(data, self.tensor_keys)
-        for key, leaf in leaves(inputs, keys):
-            if key[0] == "next" and leaf.is_floating_point():
-                mask = continuing.over_input(data, key, leaf)
-                inputs.set(key, mask.clear(leaf, leaf.nan_to_num(0, 0, 0)))
-        return inputs
 
     def _call_network(
         self, inputs: TensorDictBase, params: Any, target_params: Any
@@ -152,7 +157,7 @@ class MaskedEstimator(MaskedModule):
         reward = require(data, path("next", keys.reward), "reward")
         done = require(data, path("next", keys.done), "done")
         terminated = data.get(path("next", keys.terminated), done)
-        gamma = self.gamma.to(reward.device)
+        gamma = self._coefficient("gamma", reward)
         if (skipped := data.get(keys.steps_to_next_obs, None)) is not None:
             gamma = gamma ** valid.clear(self._per_agent(skipped.view_as(reward), next_value))
         reward, done, terminated = [
@@ -165,22 +170,33 @@ class MaskedEstimator(MaskedModule):
                 f"and {tuple(terminated.shape)}."
             )
         time_dim = self._get_time_dim(time_dim, data)
-        next_value = Mask(~terminated).clear(valid.clear(next_value))
+        next_value = Mask(~terminated).clear(valid.clear(widen(next_value)))
         done = valid.cut_episodes(done, time_dim)
-        return Steps(gamma, valid.clear(reward), next_value, done, terminated, time_dim)
+        return Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim)
+
+    def _coefficient(self, name: str, like: Tensor) -> Tensor:
+        """A buffer, moved to the data's device once: a copy at every call would synchronise."""
+        if getattr(self, name).device != like.device:
+            setattr(self, name, getattr(self, name).to(like.device))
+        return getattr(self, name)
 
     def _per_agent(self, signal: Tensor, value: Tensor) -> Tensor:
         return signal
 
     def _standardize(
-        self, x: Tensor, data: TensorDictBase, valid: Validity, eps: float, dims: Dims = None
+        self,
+        x: Tensor,
+        data: TensorDictBase,
+        valid: Validity,
+        eps: float,
+        dims: Dims = None,
+        correction: int = 1,
     ) -> Tensor:
-        mask = valid.over(x)
-        if getattr(self, "group_key", None) is None:
-            return mask.normalize(x, dims, eps)
-        ids = valid.clear(pad_right(self._group_ids(data), x.ndim).expand_as(x))
+        if (ids := _compat.group_ids(self, data)) is None:
+            return valid.normalize(x, dims, eps, correction)
+        ids = valid.clear(pad_right(ids, x.ndim).expand_as(x))
         if isinstance(dims, list):  # each slice along the other dimensions has its own groups
             kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
             slices = torch.arange(torch.Size(kept).numel(), device=x.device).view(kept)
             ids = ids * slices.numel() + slices
-        return GroupedMask(mask, ids).normalize(x, None, eps)
+        return GroupedMask(valid, ids).normalize(x, None, eps)

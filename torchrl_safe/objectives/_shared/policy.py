@@ -1,4 +1,4 @@
-"""A policy as PPO sees it: one head or many, masked or not, summed to one term for each step."""
+"""A policy as a loss sees it: one head or many, masked or not, summed to one term for each step."""
 
 from __future__ import annotations
 
@@ -8,48 +8,84 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import CompositeDistribution, composite_lp_aggregate
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    composite_lp_aggregate,
+)
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torch.distributions import Independent, kl_divergence, transform_to
 from torchrl import modules
 
-from ..distributions._adapt import as_masked
-from ..distributions._kl import masked_kl
-from ._compat import sample_with_log_prob
-from ._validity import Validity, leaves, path, require
+from ..._compat import sample_with_log_prob
+from ...data._entries import leaves
+from ...data._keys import Key, path, require
+from ...data._validity import Validity
+from ...distributions import MaskedMultiCategorical
+from ...distributions._adapt import as_masked, validates
+from ...distributions._kl import masked_kl
+from ...distributions._multi_categorical import multi_kl
+from .parameters import holding
+
+
+def action_mask_keys(actor: Any) -> list[NestedKey]:
+    """The masks that `actor` reads from its input and gives to its distribution."""
+    inputs = [path(key) for key in actor.in_keys]
+    return [
+        key
+        for module in actor.modules()
+        if isinstance(module, ProbabilisticTensorDictModule)
+        for argument, key in zip(module.dist_keys, module.in_keys, strict=True)
+        if path(argument)[-1] in ("mask", "indices") and path(key) in inputs
+    ]
+
+
+def distribution(actor: Any, params: Any, inputs: TensorDictBase, masks: list[NestedKey]) -> Any:
+    """Run `actor` on `inputs`, into which it writes."""
+    for key in masks:
+        # The actor would pass None, which makes every action legal.
+        remedy = "The actor reads it; for SAC, in 'next' as well."
+        # TorchRL's distribution keeps its mask for the backward pass, and the caller may reuse it.
+        inputs.set(key, require(inputs, key, "action mask", remedy).clone())
+    with holding(actor, params):
+        return actor.get_dist(inputs)
 
 
 class Head:
-    """One action's distribution. Its log-prob and KL are 0 where it does not act."""
+    """One action's distribution. Its log-prob, entropy and KL are 0 where it does not act."""
 
     def __init__(self, dist: Any, valid: Validity) -> None:
         base = dist.base_dist if isinstance(dist, Independent) else dist
-        self.is_masked = isinstance(base, modules.MaskedCategorical)
+        self.is_masked = isinstance(base, modules.MaskedCategorical | MaskedMultiCategorical)
         self.joint_dims = 0
         self.acting = valid
         if self.is_masked:
             self.joint_dims = len(base.batch_shape) - len(dist.batch_shape)
-            dist = as_masked(base)
+            dist = base if isinstance(base, MaskedMultiCategorical) else as_masked(base)
             self.acting = valid.within(~dist.empty)
         self.dist = dist
 
     def log_prob(self, action: Tensor) -> Tensor:
-        # Ours takes any index, unless it is asked to validate.
-        if self.acting.keep is not None and (not self.is_masked or self.dist._validate_args):
+        # Ours take any index, unless they are asked to validate.
+        if self.acting.keep is not None and (not self.is_masked or validates(self.dist)):
             action = self.acting.clear(action, self._harmless(action))
         return self.acting.clear(self.dist.log_prob(action))
 
-    def entropy(self, samples: int) -> Tensor:
+    def exact_entropy(self) -> Tensor | None:
         try:
-            entropy = self.dist.entropy()
+            return self.acting.clear(self.dist.entropy())
         except NotImplementedError:
-            entropy = -sample_with_log_prob(self.dist, samples, self.dist.has_rsample)[1].mean(0)
-        return entropy
+            return None
+
+    def sampled_entropy(self, samples: int, reparameterize: bool) -> Tensor:
+        log_prob = sample_with_log_prob(self.dist, samples, reparameterize)[1]
+        return self.acting.clear(-log_prob.mean(0))
 
     def kl_from(self, old: Head, samples: int) -> Tensor:
-        # Calling ours directly spares torch.compile the registry's dispatch.
-        divergence = masked_kl if self.is_masked else kl_divergence
+        divergence: Any = kl_divergence
+        if self.is_masked:  # calling ours directly spares torch.compile the registry's dispatch
+            divergence = multi_kl if isinstance(self.dist, MaskedMultiCategorical) else masked_kl
         try:
             kl = divergence(old.dist, self.dist)
         except NotImplementedError:
@@ -71,15 +107,16 @@ class Head:
 class Policy:
     """The heads of an actor's distribution, and the steps at which any of them acts.
 
-    `ndim` is the number of dimensions that keep a probability ratio of their own.
+    `ndim` is the number of dimensions that keep a probability of their own.
     """
 
-    def __init__(self, dist: Any, action_key: NestedKey, valid: Validity, ndim: int) -> None:
+    def __init__(self, dist: Any, action_key: Any, valid: Validity, ndim: int) -> None:
         self.is_composite = isinstance(dist, CompositeDistribution)
-        parts = _parts(dist, () if self.is_composite else path(action_key))
-        self.heads = {key: Head(part, valid) for key, part in parts}
+        action_key = action_key[0] if isinstance(action_key, list) else action_key
+        key = () if self.is_composite else path(action_key)
+        self.heads = {name: Head(part, valid) for name, part in _parts(dist, key)}
         if not self.is_composite:
-            valid.check_fits(self.heads[path(action_key)].dist.batch_shape)
+            valid.check_fits(self.heads[key].dist.batch_shape)
         self.ndim = ndim
         self.acting = self._any_acting(valid)
 
@@ -100,27 +137,36 @@ class Policy:
     def stored_log_prob(self, data: TensorDictBase, keys: list[NestedKey]) -> Tensor:
         """The log-probs that the collector stored: a joint one, or one for each head."""
         stored = leaves(data, keys)
+        if any(leaf.members for leaf in stored):  # they stack, though the observations do not
+            stored = leaves(data.select(*keys).contiguous(), keys)
         owners = [head.acting for head in self.heads.values()]
         if len(stored) != len(owners):
             owners = [self.acting] * len(stored)
-        by_name = {_suffixed(key, "_log_prob"): head.acting for key, head in self.heads.items()}
+        by_name = {suffixed(key, "_log_prob"): head.acting for key, head in self.heads.items()}
         return self._total(
             [
-                by_name.get(key, owner).clear(_stored(log_prob, key))
-                for (key, log_prob), owner in zip(stored, owners, strict=True)
+                by_name.get(leaf.key, owner).clear(_stored(leaf.tensor, leaf.key))
+                for leaf, owner in zip(stored, owners, strict=True)
             ]
         )
 
     def entropy(self, samples: int) -> tuple[Tensor, TensorDictBase | None]:
-        """The total, and each head's own if the policy reports them one by one."""
+        """The total, and each head's own if the policy reports them one by one.
+
+        As in TorchRL, a head with neither a closed form nor `rsample` has every head sampled, and
+        named after its log-prob.
+        """
+        exact = {key: head.exact_entropy() for key, head in self.heads.items()}
+        is_by_head = all(exact[k] is not None or h.dist.has_rsample for k, h in self.heads.items())
         each = {}
         for key, head in self.heads.items():
-            entropy, is_summed = head.entropy(samples), self.is_composite or head.joint_dims
-            each[key] = head.acting.clear(entropy) if is_summed else entropy
+            entropy = exact[key] if is_by_head else None
+            each[key] = head.sampled_entropy(samples, is_by_head) if entropy is None else entropy
         total = self._total(list(each.values()))
         if not self.is_composite or composite_lp_aggregate():
             return total, None
-        named = {_suffixed(key, "_entropy"): entropy for key, entropy in each.items()}
+        suffix = "_entropy" if is_by_head else "_log_prob"
+        named = {suffixed(key, suffix): entropy for key, entropy in each.items()}
         return total, TensorDict(named, total.shape)
 
     def kl_from(self, old: Policy, samples: int) -> Tensor:
@@ -143,23 +189,23 @@ class Policy:
             return valid
         # The totals of booleans are counts.
         count = self._sum([head.acting.keep.long() for head in heads])  # type: ignore[union-attr]
-        return Validity(count > 0, valid.group)
+        return Validity(count > 0, group=valid.group)
 
 
-def _parts(dist: Any, key: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
+def suffixed(key: Key, suffix: str) -> Key:
+    return (*key[:-1], key[-1] + suffix)
+
+
+def _parts(dist: Any, key: Key) -> list[tuple[Key, Any]]:
     if not isinstance(dist, CompositeDistribution):
         return [(key, dist)]
     return [part for name, inner in dist.dists.items() for part in _parts(inner, path(key, name))]
 
 
-def _suffixed(key: tuple[str, ...], suffix: str) -> tuple[str, ...]:
-    return (*key[:-1], key[-1] + suffix)
-
-
 def _stored(tensor: Tensor, key: NestedKey) -> Tensor:
     if tensor.requires_grad:
         raise RuntimeError(
-            f"The stored entry {key!r} requires grad, but PPO treats it as fixed. "
+            f"The stored entry {key!r} requires grad, but the loss treats it as fixed. "
             "Collect under torch.no_grad(), or detach it."
         )
     return tensor

@@ -55,7 +55,9 @@ def _layers(network: Any, out_key: NestedKey) -> dict[str, Any] | None:
     layers = body._modules
     if network.method or network.method_kwargs or network._kwargs or _has_global_hook():
         return None
-    if not all(map(_is_standard, layers.values())):
+    linear = [layer for layer in layers.values() if isinstance(layer, nn.Linear)]
+    is_tied = len({id(layer) for layer in linear}) < len(linear)  # TorchRL uses its last weights
+    if is_tied or not all(map(_is_standard, layers.values())):
         return None
     return None if any(map(_is_altered, [network, body, *layers.values()])) else layers
 

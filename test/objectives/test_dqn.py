@@ -1,0 +1,224 @@
+"""DQN against stock TorchRL, and against values worked out by hand."""
+
+import inspect
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictSequential
+from torch import nn
+from torchrl.envs.transforms import MultiStepTransform
+from torchrl.objectives import ValueEstimators
+
+import torchrl_safe as safe
+from support import (
+    ACTIONS,
+    FEATURES,
+    MASK,
+    NAN,
+    assert_no_nan_in_backward,
+    assert_same,
+    close,
+    mlp,
+    padded,
+    q_batch,
+    q_network,
+    reads,
+    results,
+    stock,
+    twins,
+)
+from support import build_dqn as build
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+KEEP = [True] * 5 + [False] * 3
+OPTIONS = [
+    {},
+    {"action_space": "one-hot"},
+    {"double_dqn": True, "loss_function": "smooth_l1"},
+    {"double_dqn": True, "action_space": "one-hot", "reduction": "sum"},
+    {"delay_value": False, "loss_function": "l1", "reduction": "none"},
+    {"use_prioritized_weights": False},
+]
+every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
+
+
+def pair(**options):
+    return twins(lambda library: build(library, **options))
+
+
+def transitions(options, shape=(8,), legal=0.6):
+    data = q_batch(shape, legal, one_hot=options.get("action_space") == "one-hot")
+    return data.set("priority_weight", torch.rand(shape))
+
+
+def priorities(loss, data):
+    loss(data := data.clone())
+    return data["td_error"]
+
+
+@every_option
+def test_nothing_masked_equals_stock(options):
+    ours, theirs = pair(**options)
+    data = transitions(options, (6, 3), legal=1)
+    assert_same(results(ours, data), results(theirs, data))
+    close(priorities(ours, data), priorities(theirs, data), 1e-9)
+
+
+@every_option
+def test_padded_equals_stock_on_the_valid_rows(options):
+    ours, theirs = pair(**options)
+    data = transitions(options)
+    expected = results(theirs, data[:5])
+    if options.get("reduction") == "none":
+        expected["loss"] = torch.cat([expected["loss"], torch.zeros(3)])
+    assert_same(results(ours, padded(data, KEEP)), expected)
+    written = torch.cat([priorities(theirs, data[:5]), torch.zeros(3, 1)])
+    close(priorities(ours, padded(data, KEEP)), written, 1e-9)
+
+
+@every_option
+def test_poison_changes_nothing(options):
+    loss = build(safe, **options)
+    data = padded(transitions(options), KEEP).set("steps_to_next_obs", torch.ones(8, 1))
+    assert_no_leak(loss, data, MASK)
+    assert_no_nan_in_backward(loss, data, data[MASK])
+
+
+def test_every_constructor_argument_is_covered():
+    tested = {key for options in OPTIONS for key in options} | {"self", "value_network"}
+    arguments = inspect.signature(stock.DQNLoss.__init__).parameters.keys()
+    assert arguments - {"gamma", "priority_key"} <= tested
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("double_dqn", [False, True])
+@pytest.mark.parametrize(
+    ("empty", "expected", "slope"),
+    [(None, 12.25, -7), (("next", "action_mask"), 1, -2), ("action_mask", 0, 0)],
+)
+def test_a_state_with_no_legal_action(empty, expected, slope, double_dqn, one_hot):
+    table = nn.Embedding.from_pretrained(torch.tensor([[1.0, 2, 3], [5, 100, 4]]), freeze=False)
+    # Both networks then choose action 0 in the next state, which is worth 5.
+    network = q_network(reads(table, "observation", "action_value"), one_hot)
+    space = "one-hot" if one_hot else "categorical"
+    loss = safe.DQNLoss(network, action_space=space, double_dqn=double_dqn)
+    stock.SoftUpdate(loss, eps=0.5)
+    loss.make_value_estimator(gamma=0.5)
+    mask = [[True, False, True]]
+    ends = {"reward": [[2.0]], "done": [[True]], "terminated": [[False]]}
+    later = {"observation": [1], "action_mask": mask, **ends}
+    action = [[1, 0, 0]] if one_hot else [0]
+    data = TensorDict({"observation": [0], "action_mask": mask, "action": action, "next": later}, 1)
+    if empty:
+        data[empty][:] = False
+    found = loss(data)["loss"]
+    close(found, expected)
+    close(torch.autograd.grad(found, table.weight)[0], [[slope, 0, 0], [0, 0, 0]])
+
+
+@pytest.mark.parametrize("rows", [8, 0])
+def test_nothing_valid_gives_zeros(rows):
+    data = padded(q_batch()[:rows], [False] * rows)
+    data["observation"][:] = NAN
+    found = results(build(safe), data)
+    assert not any(x.any() for key, x in found.items() if not key.startswith("buffer"))
+
+
+def test_only_a_terminal_nan_is_harmless():
+    loss, data = build(safe), q_batch()
+    data["next", "done"][:2], data["next", "terminated"][:2] = True, torch.tensor([[True], [False]])
+    expected = results(loss, data)
+    data["next", "observation"][0] = NAN
+    assert_same(results(loss, data), expected, tol=0)
+    data["next", "observation"][1] = NAN
+    assert loss(data)["loss"].isnan()
+
+
+@pytest.mark.parametrize("options", OPTIONS[:4], ids=str)
+def test_illegal_q_values_are_never_read(options):
+    def with_poison(poison):
+        torch.manual_seed(1)
+        spoil = stock.SafeModule(
+            lambda q, mask: q.where(mask, poison), ["q", "action_mask"], ["action_value"]
+        )
+        net = TensorDictSequential(reads(mlp(ACTIONS), "observation", "q"), spoil)
+        return build(safe, q_network(net, "action_space" in options), **options)
+
+    data = transitions(options)
+    data["action_mask"][0] = data["next", "action_mask"][1] = False
+    assert_same(results(with_poison(NAN), data), results(with_poison(0.0), data), tol=0)
+
+
+def test_n_step_returns_from_torchrls_transform():
+    ours, theirs = pair()
+    data = MultiStepTransform(n_steps=3, gamma=0.9).inv(q_batch((11,)).refine_names("time"))
+    assert data["steps_to_next_obs"].max() == 3
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+
+
+@pytest.mark.parametrize("estimator", ["TD1", "TDLambda", "instance"])
+def test_value_estimators(estimator):
+    ours, theirs = pair()
+    for loss in (ours, theirs):
+        instance = stock.TDLambdaEstimator(gamma=0.8, lmbda=0.5, value_network=loss.value_network)
+        instance.set_keys(value="chosen_action_value")
+        loss.make_value_estimator(
+            instance if estimator == "instance" else ValueEstimators[estimator]
+        )
+    data = q_batch()
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]), tol=1e-6)
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+@pytest.mark.parametrize("double_dqn", [False, True])
+def test_a_recurrent_network(double_dqn):
+    def recurrent(library):
+        gru = stock.GRUModule(FEATURES, 6, in_key="observation", out_key="features")
+        net = TensorDictSequential(gru, reads(nn.Linear(6, ACTIONS), "features", "action_value"))
+        return build(library, q_network(net), double_dqn=double_dqn)
+
+    ours, theirs = twins(recurrent)
+    data = q_batch((2, 8))
+    for step in (data, data["next"]):
+        step["is_init"] = (torch.arange(8) == 0).expand(2, 8).unsqueeze(-1).clone()
+        step["recurrent_state"] = torch.zeros(2, 8, 1, 6)
+    assert_same(results(ours, data), results(theirs, data))
+    assert_same(results(ours, padded(data, [KEEP] * 2)), results(theirs, data[:, :5]))
+    assert_no_leak(ours, padded(data, [KEEP] * 2), MASK)
+
+
+def test_a_plain_module_a_q_value_actor_and_state_dicts():
+    def actor(library):
+        keys = {"action_space": "categorical", "action_mask_key": "action_mask"}
+        return build(library, stock.QValueActor(mlp(ACTIONS), **keys))
+
+    data = q_batch()
+    for ours, theirs in (twins(actor), twins(lambda library: build(library, mlp(ACTIONS)))):
+        assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    for libraries in ((safe, stock), (stock, safe)):
+        source, target = map(actor, libraries)
+        target.load_state_dict(source.state_dict(), strict=True)
+        assert_same(results(target, data), results(source, data))
+
+
+def test_keyword_tensors_and_an_integer_action_mask():
+    ours, theirs = pair()
+    data = q_batch()
+    flat = data.select(*theirs.in_keys).flatten_keys("_")
+    torch.testing.assert_close(ours(**flat), theirs(**flat))
+    expected = results(theirs, data)
+    for step in (data, data["next"]):
+        step["action_mask"] = step["action_mask"].to(torch.int8)
+    assert_same(results(ours, data), expected)
+
+
+def test_an_illegal_action_that_counts_is_named(device):
+    if device.type == "cuda":
+        pytest.skip("a failed assertion ends the CUDA context")
+    data = q_batch()
+    data["action_mask"][0] = torch.arange(ACTIONS) != data["action"][0]
+    with pytest.raises(RuntimeError, match="illegal under its own mask"):
+        build(safe)(data)

@@ -1,0 +1,102 @@
+"""QMIX and VDN against stock TorchRL, with dead agents and agents that cannot move."""
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+
+import torchrl_safe as safe
+from support import MASK, NAN, assert_same, close, padded, results, stock, team_q_batch, twins
+from support import build_qmix as build
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+KEEP = [True] * 5 + [False] * 3
+ALIVE = ("agents", "alive")
+OPTIONS = [
+    {},
+    {"mixer": "vdn"},
+    {"action_space": "one-hot", "loss_function": "smooth_l1"},
+    {"mixer": "vdn", "delay_value": False},
+]
+every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
+
+
+def pair(**options):
+    return twins(lambda library: build(library, **options))
+
+
+def transitions(options, shape=(8,), legal=0.6):
+    data = team_q_batch(shape, legal, one_hot="action_space" in options)
+    return data.set("priority_weight", torch.rand(shape))
+
+
+def mixing_only(loss, key):
+    """Stock's loss, with a mixer that gets 0 for each agent that is False at `key`."""
+    mixer = loss.mixer_network
+
+    def silence(_, inputs):
+        each = inputs[0]["agents", "chosen_action_value"]
+        inputs[0]["agents", "chosen_action_value"] = each.where(inputs[0][key].unsqueeze(-1), 0)
+
+    assert isinstance(mixer, TensorDictModule)
+    mixer.register_forward_pre_hook(silence)
+    return loss
+
+
+@every_option
+def test_nothing_masked_equals_stock(options):
+    ours, theirs = pair(**options)
+    data = transitions(options, (4, 2), legal=1)
+    assert_same(results(ours, data), results(theirs, data))
+    written = [data.clone(), data.clone()]
+    ours(written[0]), theirs(written[1])
+    close(*(each["td_error"] for each in written), 1e-9)
+
+
+@every_option
+def test_padded_equals_stock_on_the_valid_rows(options):
+    ours, theirs = pair(**options)
+    data = transitions(options)
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+@every_option
+@pytest.mark.parametrize("how", ["dead", "no legal action"])
+def test_an_agent_that_is_out_gives_the_mixer_0(options, how):
+    ours, theirs = pair(**options)
+    data = transitions(options)
+    alive = torch.rand(8, 3) < 0.7
+    alive[:5, 0], alive[5:] = True, False
+    survives = alive & (torch.rand(8, 3) < 0.7)
+    survives[:5, 0] = True
+    data[ALIVE], data["next", ALIVE] = alive, survives
+    expected = results(mixing_only(theirs, ALIVE), data[:5])
+
+    for step in (data, data["next"]):
+        if how == "dead":
+            step["agents", "observation"][~step[ALIVE]] = NAN
+        else:
+            step["agents", "action_mask"][~step[ALIVE]] = False
+    ours.loss_mask_key = ALIVE if how == "dead" else None
+    assert_same(results(ours, data), expected)
+    if how == "dead":
+        assert_no_leak(ours, data, ALIVE)
+
+
+def test_a_next_state_in_which_no_agent_can_move_is_worth_0():
+    ours, theirs = pair()
+    data = team_q_batch()
+    data["next", "done"][:] = data["next", "terminated"][:] = True
+    expected = results(theirs, data)
+    data["next", "terminated"][:] = data["next", "agents", "action_mask"][:] = False
+    assert_same(results(ours, data), expected)
+
+
+def test_state_dicts_load_both_ways():
+    data = team_q_batch()
+    for libraries in ((safe, stock), (stock, safe)):
+        source, target = map(build, libraries)
+        target.load_state_dict(source.state_dict(), strict=True)
+        assert_same(results(target, data), results(source, data))

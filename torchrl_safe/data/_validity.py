@@ -1,0 +1,186 @@
+"""Which steps and agents of a tensordict count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from ..functional._mask import Mask, as_bool
+from ._alignment import (
+    any_within,
+    by_row,
+    check_lined_up,
+    fit,
+    misfit,
+    pad_right,
+    previous,
+    with_ndim,
+)
+from ._entries import Leaf, leaves
+from ._keys import Key, path, require
+from ._stand_ins import filled, made_finite, made_in_range
+
+
+@dataclass(eq=False)
+class Validity(Mask):
+    """A `Mask` that lines up with data from the left, and prepares a tensordict for networks.
+
+    It has an entry for each step, or for each step and agent. What the agents share counts as
+    long as one of them does.
+    """
+
+    fill: str = "zeros"
+    # Where a mask with an entry for each agent was stored, and whether the batch size there
+    # includes the agents. Shape alone cannot tell three agents from a state of three features.
+    home: Key = ()
+    in_group: bool = False
+
+    def keep_for(self, x: Tensor) -> Tensor | None:
+        return None if self.keep is None else pad_right(fit(self.keep, x.shape), x.ndim)
+
+    def within(self, keep: Tensor | None) -> Validity:
+        """What counts here and in `keep` as well."""
+        if keep is None:
+            return self
+        if self.keep is not None:
+            check_lined_up(self.keep, keep.shape)
+            ndim = max(keep.ndim, self.keep.ndim)
+            keep = pad_right(keep, ndim) & pad_right(self.keep, ndim)
+        return Validity(keep, None, self.group, self.fill, self.home, self.in_group)
+
+    def within_entry(self, data: TensorDictBase, key: NestedKey, invert: bool = False) -> Validity:
+        """What counts here and in the mask at `key`, which is read only where this one counts."""
+        key, entry = path(key), data.get(key)
+        while entry.ndim > data.batch_dims and entry.shape[-1] == 1:
+            entry = entry.squeeze(-1)
+        keep = as_bool(entry if entry.dtype == torch.bool else self.clear(entry), "/".join(key))
+        valid = self.within(~keep if invert else keep)
+        if keep.ndim <= data.batch_dims or len(key) == 1:
+            return valid
+        in_group = self.in_group or data.get(key[:-1]).batch_dims >= keep.ndim
+        return replace(valid, home=self.home or _group_of(key), in_group=in_group)
+
+    def continuing(self, data: TensorDictBase, keys: Any, stop_at_done: bool = False) -> Validity:
+        """The steps that count and bootstrap. Without a `terminated` entry, `done` stands in."""
+        end_key = path("next", keys.terminated)
+        if stop_at_done or data.get(end_key, None) is None:
+            end_key = path("next", keys.done)
+            require(data, end_key, "done")
+        return self.within_entry(data, end_key, invert=True)
+
+    def check_fits(self, decisions: Sequence[int]) -> None:
+        """Refuse a mask with more than one entry for each of a policy's decisions."""
+        if self.keep is not None and self.keep.ndim > len(decisions):
+            raise misfit(self.keep, decisions)
+
+    def reduce(self, loss: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
+        """The `"mean"`, `"sum"` or `"none"` of a loss, under prioritised replay's weights."""
+        mask: Mask = self
+        if weight is not None:
+            if weight.shape[loss.ndim :].numel() != 1:
+                raise ValueError(
+                    f"`priority_weight` has shape {tuple(weight.shape)}, but needs at most one "
+                    f"entry for each entry of the loss, {tuple(loss.shape)}."
+                )
+            mask = Mask(self.keep_for(loss), group=self.group)
+            mask.weight = mask.clear(with_ndim(weight, loss.ndim))
+        if reduction == "none":
+            return mask.weigh(loss)
+        return mask.mean(loss) if reduction == "mean" else mask.sum(loss)
+
+    def cut_episodes(self, done: Tensor, time_dim: int) -> Tensor:
+        """End an episode at every masked step and just before it."""
+        keep = self.keep_for(done)
+        return done if keep is None else done | ~(keep & keep.roll(-1, time_dim))
+
+    def inputs(
+        self, data: TensorDictBase, *networks: Any, keys: Iterable[NestedKey] | None = None
+    ) -> TensorDictBase:
+        """A shallow copy of `data`, with what `networks` read (or `keys`) filled where masked."""
+        inputs = data.copy()
+        if self.keep is None:
+            return inputs
+        for leaf in leaves(inputs, _in_keys(networks) if keys is None else keys):
+            keep = self.keep_for_leaf(leaf, data.batch_dims)
+            x = by_row(partial(filled, fill=self.fill), leaf.tensor, keep)
+            if leaf.key[-1] == "is_init" and data.batch_dims and _run_along_time(networks):
+                # A recurrent state must not run from padding into the steps after it.
+                starts = keep & ~previous(keep, data.batch_dims - 1)
+                x = x | pad_right(fit(starts, x.shape), x.ndim)
+            leaf.replace(x)
+        return inputs
+
+    def next_inputs(
+        self, data: TensorDictBase, keys: Any, *networks: Any, clamp_indices: bool = True
+    ) -> TensorDictBase:
+        """`inputs` for the next state, in which a terminal one can do no harm.
+
+        A terminal state is real data, which a network that mixes rows may need. So it loses only
+        its NaN and ±inf, and any index beyond those of the other states.
+        """
+        inputs = self.inputs(require(data, "next", "next", "Pass whole transitions."), *networks)
+        continuing = self.continuing(data, keys)
+        for leaf in leaves(inputs, _in_keys(networks)):
+            x, keep = leaf.tensor, continuing.keep_for_leaf(leaf, data.batch_dims)
+            if x.is_floating_point():
+                leaf.replace(by_row(partial(made_finite, fill=self.fill), x, keep))
+            elif clamp_indices and x.dtype not in (torch.bool, torch.uint8):
+                leaf.replace(by_row(partial(made_in_range, known=self._now(data, leaf)), x, keep))
+        return inputs
+
+    def keep_for_leaf(self, leaf: Leaf, batch_dims: int) -> Tensor:
+        """The booleans for an entry of a tensordict, which may be one agent's or shared by all."""
+        keep = self.keep
+        assert keep is not None
+        for dim, index in leaf.members:
+            if dim < keep.ndim:
+                keep = keep.select(dim, index if keep.shape[dim] > 1 else 0)
+            batch_dims -= dim < batch_dims
+        if keep.ndim <= batch_dims or self._is_per_agent(leaf, keep):
+            return keep
+        return any_within(keep, batch_dims)
+
+    def _is_per_agent(self, leaf: Leaf, keep: Tensor) -> bool:
+        x = leaf.tensor
+        if x.is_nested or x.shape[: keep.ndim] != keep.shape:
+            return False
+        if leaf.holder.batch_dims >= keep.ndim:
+            return True
+        group = _group_of(leaf.key)
+        is_in_a_group = group == self.home if self.home else bool(group)
+        has_features = x.ndim > keep.ndim or not x.is_floating_point()
+        return not self.in_group and (is_in_a_group or has_features)
+
+    def _now(self, data: TensorDictBase, later: Leaf) -> Tensor | None:
+        """The current state's counterpart of an entry of the next state, cleared."""
+        for leaf in leaves(data, [later.key]):
+            if leaf.members == later.members and not leaf.tensor.is_nested:
+                if self.keep is None:
+                    return leaf.tensor
+                keep = self.keep_for_leaf(leaf, data.batch_dims)
+                return by_row(partial(filled, fill="zeros"), leaf.tensor, keep)
+        return None
+
+
+def _group_of(key: Key) -> Key:
+    """The outermost nested tensordict that holds an entry, "next" aside."""
+    return (key[1:-1] if key[0] == "next" else key[:-1])[:1]
+
+
+def _in_keys(networks: Iterable[Any]) -> list[NestedKey]:
+    return [key for network in networks if network is not None for key in network.in_keys]
+
+
+def _run_along_time(networks: Iterable[nn.Module | None]) -> bool:
+    """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
+    modules = [
+        module for network in networks if network is not None for module in network.modules()
+    ]
+    return any(getattr(module, "recurrent_mode", False) for module in modules)

@@ -1,0 +1,81 @@
+"""What critics are trained on, and how well they do."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ._checks import assert_async
+from ._mask import Mask
+
+DISTANCES: dict[str, Callable[..., Tensor]] = {
+    "l1": functional.l1_loss,
+    "l2": functional.mse_loss,
+    "smooth_l1": functional.smooth_l1_loss,
+}
+
+
+def distance(value: Tensor, target: Tensor, kind: str) -> Tensor:
+    """One of `DISTANCES`, at each position."""
+    if value.shape != target.shape:
+        raise ValueError(
+            f"The values have shape {tuple(value.shape)}, but their targets have shape "
+            f"{tuple(target.shape)}. Give the reward or `value_target` the values' shape."
+        )
+    return DISTANCES[kind](value, target.to(value.dtype), reduction="none")
+
+
+def clipped_distance(
+    value: Tensor, old_value: Tensor, target: Tensor, limit: Tensor, kind: str
+) -> tuple[Tensor, Tensor]:
+    """The worse of the distances with and without a limit on the value's move, and where it binds.
+
+    A `limit` of 0 means none.
+    """
+    limit, moved = torch.where(limit > 0, limit, math.inf), value - old_value
+    cautious = distance(old_value + moved.clamp(-limit, limit), target, kind)
+    return torch.maximum(distance(value, target, kind), cautious), moved.abs() > limit
+
+
+def explained_variance(value: Tensor, target: Tensor, mask: Mask) -> Tensor:
+    """`1 − Var(target − value) / Var(target)` along the first dimension; 0 where nothing counts."""
+    mask = Mask(mask.keep_for(target), group=mask.group)
+    both = torch.stack([target - value, target]).detach()
+    residual, total = mask.var(both, 1, correction=0)
+    total = total + torch.finfo(target.dtype).eps
+    return torch.where(mask.count(target, 0) > 0, (total - residual) / total, 0)
+
+
+def lowest(q: Tensor) -> Tensor:
+    """The minimum over an ensemble, which comes first. `amin` would turn a masked NaN's 0 gradient
+    into NaN."""
+    return functools.reduce(torch.minimum, q.unbind())
+
+
+def chosen_value(q: Tensor, action: Tensor, acting: Mask, action_space: str) -> Tensor:
+    """`Q(s, a)` from `[members, ..., actions]` values. Where `acting` masks, `a` is action 0."""
+    *batch, size = q.shape[1:]
+    is_index = action_space == "categorical"
+    if is_index and action.shape == (*batch, 1):
+        action = action.squeeze(-1)
+    expected = (*batch,) if is_index else (*batch, size)
+    if action.shape != expected:
+        raise ValueError(
+            f"`action` has shape {tuple(action.shape)}, but action_space={action_space!r} needs "
+            f"{expected}. Use 'categorical' for indices and 'one-hot' for one-hot actions."
+        )
+    if not is_index:
+        first = torch.arange(size, device=q.device) == 0
+        one_hot = acting.clear(action.to(q.dtype), first.to(q.dtype))
+        return (Mask(one_hot != 0).clear(q) * one_hot).sum(-1)
+    index = acting.clear(action).long()
+    assert_async(
+        index.clamp(0, size - 1) == index,
+        "`action` holds an index outside the action space at a step that counts.",
+    )
+    return q.gather(-1, index.unsqueeze(-1).expand(*q.shape[:-1], 1)).squeeze(-1)

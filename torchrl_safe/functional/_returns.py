@@ -1,0 +1,36 @@
+"""Returns and advantages along time.
+
+All tensors broadcast to `reward`. `next_value` is 0 at a terminated step, and `done` says where
+a sum stops: there, and at the end of `dim`, it bootstraps from `next_value`.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._scan import discounted_sums
+
+
+def generalized_advantages(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    gamma: Tensor,
+    lmbda: Tensor,
+    dim: int,
+) -> Tensor:
+    """GAE (Schulman et al. 2016): `A[t] = δ[t] + γλ·A[t + 1]`."""
+    delta = reward + gamma * next_value - value
+    return discounted_sums(delta, gamma * lmbda * ~done, dim)
+
+
+def lambda_returns(
+    reward: Tensor, next_value: Tensor, done: Tensor, gamma: Tensor, lmbda: Tensor | float, dim: int
+) -> Tensor:
+    """TD(λ) (Sutton 1988): `G[t] = r + γ·((1 − λ)·V[t + 1] + λ·G[t + 1])`."""
+    goes_on = ~done
+    goes_on.narrow(dim, done.shape[dim] - 1, min(1, done.shape[dim])).fill_(False)
+    carried = lmbda * goes_on.to(torch.result_type(reward, next_value))
+    return discounted_sums(reward + gamma * (1 - carried) * next_value, gamma * carried, dim)

@@ -1,0 +1,5 @@
+"""Exploration."""
+
+from ._epsilon_greedy import EGreedyModule
+
+__all__ = ["EGreedyModule"]

@@ -1,0 +1,54 @@
+"""Advantage actor-critic (Mnih et al. 2016)."""
+
+from __future__ import annotations
+
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import CompositeDistribution, dispatch
+from torch import Tensor
+from torchrl import objectives
+
+from ..data._alignment import pad_right
+from ..functional._mask import widen
+from ._shared.actor_critic import ActorCritic, check_advantage
+from ._shared.policy import Policy
+from ._shared.signatures import drop_in
+
+
+@drop_in
+class A2CLoss(ActorCritic, objectives.A2CLoss):
+    """TorchRL's `A2CLoss`, masked as `PPOLoss` is, and with the same three further arguments."""
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The losses and metrics of TorchRL's class, over the positions that count."""
+        data = self._with_advantage(tensordict)
+        keys, valid = self.tensor_keys, self._validity(data)
+        dist = self._distribution(valid.inputs(data, self.actor_network), self.actor_network_params)
+        batch = data.batch_size if isinstance(dist, CompositeDistribution) else dist.batch_shape
+        policy = Policy(dist, keys.action, valid, len(batch))
+        acting, log_prob = policy.acting, widen(policy.log_prob(data))
+
+        advantage = data.get(keys.advantage)
+        check_advantage(advantage, log_prob, data.batch_dims)
+        advantage = pad_right(acting.clear(advantage), log_prob.ndim + 1)
+        if self.advantage_norm is not None:
+            advantage = advantage / self.advantage_norm.scale()
+        out = {"loss_objective": self._reduced(-log_prob.unsqueeze(-1) * advantage, acting)}
+        if self.entropy_bonus:
+            entropy = policy.entropy(self.samples_mc_entropy)[0].unsqueeze(-1)
+            out["entropy"] = acting.mean(entropy.detach())
+            out["loss_entropy"] = self._reduced(-self.entropy_coeff * entropy, acting)
+        if self.critic_coeff is not None:
+            loss, clip_fraction = self.loss_critic(data)
+            out["loss_critic"] = self._reduced(loss, valid)
+            if clip_fraction is not None:
+                out["value_clip_fraction"] = clip_fraction
+        return TensorDict(out, [])
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+        """The critic's loss at each position, and its clip fraction."""
+        valid = self._validity(tensordict)
+        inputs = valid.inputs(tensordict, self.critic_network)
+        loss, clip_fraction, *_ = self._fit_critic(inputs, valid)
+        loss = loss if self.critic_coeff is None else self.critic_coeff * loss
+        return valid.clear(loss), clip_fraction

@@ -1,0 +1,78 @@
+"""Q-learning for a team: QMIX (Rashid et al. 2018) or VDN (Sunehag et al. 2018)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor
+from torchrl.objectives import multiagent
+
+from ..data._keys import require
+from ..data._validity import Validity
+from ..functional._checks import check_choice
+from ..functional._critics import DISTANCES, distance
+from ..functional._mask import widen
+from ._shared.masked_loss import MaskedLoss
+from ._shared.parameters import holding
+from ._shared.q_network import action_mask_key, run_q_network, value_of
+from ._shared.signatures import drop_in
+
+
+@drop_in
+class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
+    """TorchRL's `QMixerLoss`, over the legal actions and the agents that count.
+
+    An agent that is masked, or has no legal action, gives the mixer 0, and the team's step counts
+    as long as one agent does. In the next state an agent is also masked if `"next"` holds the
+    agents' mask and says so.
+
+    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_choice("loss_function", self.loss_function, DISTANCES)
+        self._action_mask_key = action_mask_key(self.local_value_network)
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
+        keys, valid = self.tensor_keys, self._validity(tensordict)
+        current = valid.inputs(tensordict, self.local_value_network, self.mixer_network)
+        acting = valid.within(self._run(current, self.local_value_network_params))
+        action = require(tensordict, keys.action, "action")
+
+        each = value_of(current, keys, action, acting, self.action_space).unsqueeze(-1)
+        chosen = self._mix(current, each, acting, self.mixer_network_params)
+        target = self._bootstrap(tensordict, acting, self._next_value(current, valid))
+        loss = distance(chosen, target, self.loss_function)
+
+        td_error = acting.clear((chosen - target).detach().square())
+        tensordict.set(keys.priority, td_error.unsqueeze(-1), inplace=True)
+        loss = acting.reduce(loss, "mean", self._priority_weight(tensordict))
+        return TensorDict({"loss": loss}, [])
+
+    def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
+        keys, later = self.tensor_keys, current.get("next")
+        for key in self._named_mask_keys():
+            mask = later.get(key, None)
+            if mask is not None and mask.shape[later.batch_dims :].numel() > 1:
+                valid = valid.within_entry(later, key)
+        later = valid.next_inputs(current, keys, self.local_value_network, self.mixer_network)
+        acting = valid.within(self._run(later, self.target_local_value_network_params))
+        each = require(later, keys.local_value, "local_value")
+        return self._mix(later, each, acting, self.target_mixer_network_params)
+
+    def _mix(self, inputs: TensorDictBase, each: Tensor, acting: Validity, params: Any) -> Tensor:
+        """The team's value from `[..., agents, 1]` values; 0 where no agent acts."""
+        keys = self.tensor_keys
+        dtype = inputs.get(keys.action_value).dtype
+        inputs.set(keys.local_value, acting.clear(each).to(dtype))
+        with holding(self.mixer_network, params):
+            team = require(self.mixer_network(inputs), keys.global_value, "global_value")
+        return acting.clear(widen(team).squeeze(-1))
+
+    def _run(self, inputs: TensorDictBase, params: Any) -> Tensor | None:
+        return run_q_network(self.local_value_network, params, inputs, self._action_mask_key)

@@ -1,0 +1,128 @@
+"""What our losses and estimators add to TorchRL's constructors: a mask, a fill and a group."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import NestedKey
+
+from ...data._keys import path, require
+from ...data._stand_ins import FILLS
+from ...data._validity import Validity
+from ...functional._checks import check_choice
+from ...functional._distributed import Group
+from .signatures import refuse_unknown
+
+AUTO_KEYS = (("collector", "mask"), "shifted_valid")
+MaskKey: TypeAlias = NestedKey | list[NestedKey] | None
+
+
+class _Shared:
+    """Holds a process group, which cannot be copied."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Shared:
+        return self
+
+
+class MaskOptions(TensorDictModuleBase):
+    """Comes before a TorchRL class in the bases, and passes every other argument on to it."""
+
+    # TorchRL's constructors run before ours has set these, and older pickles lack some.
+    _loss_mask_key: MaskKey = "auto"
+    _fill = "zeros"
+    _ranks: _Shared | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # tensordict makes a class's own list selectable when that class is first built.
+        if isinstance(cls.out_keys, list):
+            cls.out_keys = list(cls.out_keys)
+        later = cls.__mro__[cls.__mro__.index(MaskOptions) :][1:]
+        cls._inherited_in_keys = next(vars(b)["in_keys"] for b in later if "in_keys" in vars(b))
+
+    def __init__(
+        self,
+        *args: Any,
+        loss_mask_key: MaskKey = "auto",
+        fill: Literal["zeros", "copy"] = "zeros",
+        group: Group = None,
+        **kwargs: Any,
+    ) -> None:
+        refuse_unknown(type(self), kwargs)
+        super().__init__(*args, **kwargs)
+        self.loss_mask_key = loss_mask_key
+        self.fill = fill
+        self.group = group
+
+    @property
+    def loss_mask_key(self) -> MaskKey:
+        """The validity mask: a key, `"auto"` for TorchRL's usual ones, a list of those, or None."""
+        return self._loss_mask_key
+
+    @loss_mask_key.setter
+    def loss_mask_key(self, key: MaskKey) -> None:
+        if not all(isinstance(each, NestedKey) for each in _listed(key)):
+            raise ValueError(
+                f"`loss_mask_key` must be 'auto', None, a string, a tuple of strings or a list of "
+                f"such keys; found {key!r}."
+            )
+        self._loss_mask_key = key
+
+    @property
+    def fill(self) -> str:
+        """What the networks get for a masked row: `"zeros"`, or a `"copy"` of one that counts."""
+        return self._fill
+
+    @fill.setter
+    def fill(self, fill: str) -> None:
+        check_choice("fill", fill, FILLS)
+        self._fill = fill
+
+    @property
+    def group(self) -> Group:
+        """The process group, which a deep copy of this module shares."""
+        return None if self._ranks is None else self._ranks.group
+
+    @group.setter
+    def group(self, group: Group) -> None:
+        self._ranks = None if group is None else _Shared(group)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        keys = list(self._data_keys())
+        for key in self._named_mask_keys():
+            if path(key) not in [path(known) for known in keys]:
+                keys.append(key)
+        return keys
+
+    @in_keys.setter
+    def in_keys(self, keys: list[NestedKey]) -> None:
+        self._in_keys = keys
+
+    def _data_keys(self) -> list[NestedKey]:
+        """The keys besides the masks'. torch.compile cannot follow `super().in_keys`."""
+        return self._inherited_in_keys
+
+    def _named_mask_keys(self) -> list[NestedKey]:
+        return [key for key in _listed(self._loss_mask_key) if key != "auto"]
+
+    def _mask_keys(self, data: TensorDictBase) -> list[NestedKey]:
+        usual = AUTO_KEYS if "auto" in _listed(self._loss_mask_key) else ()
+        return [key for key in usual if data.get(key, None) is not None] + self._named_mask_keys()
+
+    def _validity(self, data: TensorDictBase) -> Validity:
+        """The positions of `data` that count."""
+        valid = Validity(group=self.group, fill=self._fill)
+        for key in self._mask_keys(data):
+            require(data, key, "loss_mask_key", "Add it, or set loss_mask_key to 'auto' or None.")
+            valid = valid.within_entry(data, key)
+        return valid
+
+
+def _listed(key: MaskKey) -> list[NestedKey]:
+    return [] if key is None else key if isinstance(key, list) else [key]

@@ -1,0 +1,78 @@
+"""The base of every loss: its mask options, its value estimator and its priority weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.objectives.value import ValueEstimatorBase
+
+from ... import _compat
+from ...data._keys import path
+from ...data._validity import Validity
+from ...functional._checks import check_choice
+from ..value import _upgrade
+from ..value._masked_estimator import MaskedEstimator
+from ..value._td import TemporalDifference
+from .mask_options import MaskOptions
+
+
+class MaskedLoss(MaskOptions):
+    """Comes before one of TorchRL's losses in the bases. A subclass writes `forward`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _compat.inherit_annotations(cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_choice("reduction", getattr(self, "reduction", "mean"), ("mean", "sum", "none"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("loss_mask_key", "fill", "group"):
+            self._brief_estimator()
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
+        """As in TorchRL. The estimator follows this loss's `loss_mask_key`, `fill` and `group`."""
+        result = super().make_value_estimator(value_type, **hyperparams)
+        if not isinstance(value_type, ValueEstimatorBase):
+            _upgrade(self._value_estimator)
+        self._brief_estimator()
+        return result
+
+    def _priority_weight(self, data: TensorDictBase) -> Tensor | None:
+        """Prioritised replay's weights, if this loss takes them and `data` has them."""
+        key = getattr(self.tensor_keys, "priority_weight", None)
+        is_used = key is not None and self.use_prioritized_weights in (True, "auto")
+        return data.get(key, None) if is_used else None
+
+    def _bootstrap(self, data: TensorDictBase, valid: Validity, next_value: Tensor) -> Tensor:
+        """The estimator's target from `[...]` next values, of which it reads those that count."""
+        estimator, next_value = self.value_estimator, next_value.unsqueeze(-1)
+        if isinstance(estimator, TemporalDifference):
+            return estimator._target(data, valid, next_value, None).squeeze(-1)
+        next_value = valid.continuing(data, self.tensor_keys).clear(next_value)
+        data = self._estimator_input(data, valid)
+        data.set(path("next", estimator.tensor_keys.value), next_value)
+        return estimator.value_estimate(data, next_value=next_value).squeeze(-1)
+
+    def _estimator_input(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
+        """A copy for the estimator. One that is not ours gets it cleared, and cut at the gaps."""
+        estimator = self.value_estimator
+        if isinstance(estimator, MaskedEstimator) or valid.keep is None:
+            return data.copy()
+        cleared = valid.inputs(data, estimator.value_network, keys=list(data.keys()))
+        cleared.update(data.select(*self._mask_keys(data)))  # a copied row must not come to count
+        done_key = path("next", self.tensor_keys.done)
+        terminated_key = path("next", self.tensor_keys.terminated)
+        done = cleared.get(done_key)
+        cleared.set(terminated_key, cleared.get(terminated_key, done))
+        time_dim = estimator._get_time_dim(None, cleared)
+        return cleared.set(done_key, valid.cut_episodes(done, time_dim))
+
+    def _brief_estimator(self) -> None:
+        if isinstance(self._value_estimator, MaskedEstimator):
+            for option in ("loss_mask_key", "fill", "group"):
+                setattr(self._value_estimator, option, getattr(self, option))
