@@ -1,8 +1,10 @@
 """PPO on Taxi, with its action mask, on CartPole, or on a Gymnasium environment of your own."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium.spaces import Discrete
 from tensordict.nn import TensorDictModule
 from torch import nn
 
@@ -46,7 +48,14 @@ def main(settings: Settings, rl: Any) -> None:
     print(f"action mask: {env.spaces.mask_source}")
     logits = network(env, env.spaces.logits, settings.hidden, nn.Tanh)
     values = network(env, 1, settings.hidden, nn.Tanh)
-    actor = masked_actor(logits, rl.MaskedCategorical).to(settings.device)
+    if isinstance(env.spaces.actions, Discrete):
+        actor = masked_actor(logits, rl.MaskedCategorical)
+    elif settings.impl == "safe":
+        nvec = env.spaces.actions.nvec.ravel().tolist()
+        actor = masked_actor(logits, rl.MaskedMultiCategorical, nvec=nvec)
+    else:
+        sys.exit(f"--impl torchrl has no masked distribution for {env.spaces.actions}.")
+    actor = actor.to(settings.device)
     critic = TensorDictModule(values, ["observation"], ["state_value"]).to(settings.device)
 
     estimator = rl.GAE(gamma=settings.gamma, lmbda=settings.gae_lambda, value_network=critic)

@@ -14,7 +14,7 @@ from shared.games import SEATS, BoardGames
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
-from torchrl_safe.data._turns import own_turns
+from torchrl_safe import own_turns
 
 
 @dataclass(kw_only=True)

@@ -45,7 +45,10 @@ def _weights_file(path: Path) -> Path:
 def settings_beside(path: Path) -> dict[str, Any]:
     """The settings of the run that wrote some weights, if they are still in its folder."""
     about = _weights_file(path).with_name(ABOUT)
-    return json.loads(about.read_text())["settings"] if about.exists() else {}
+    try:
+        return json.loads(about.read_text())["settings"] if about.exists() else {}
+    except (ValueError, KeyError, TypeError):
+        sys.exit(f"--evaluate: {about} is damaged. Remove it, and pass the run's flags.")
 
 
 def load_weights(loss: torch.nn.Module, path: Path) -> None:
@@ -53,10 +56,10 @@ def load_weights(loss: torch.nn.Module, path: Path) -> None:
     weights = _read(_weights_file(path), "--evaluate")
     try:
         loss.load_state_dict(weights)
-    except (RuntimeError, KeyError, TypeError) as error:
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
         sys.exit(
-            f"--evaluate: {path} does not fit these networks. Use the script, the --env and the "
-            f"--hidden that it was trained with.\n{str(error)[:400]}"
+            f"--evaluate: {path} does not fit these networks. Use the script, the --env, the "
+            f"--hidden and the TorchRL that it was trained with.\n{str(error)[:400]}"
         )
 
 

@@ -53,6 +53,7 @@ def flag(name: str) -> str:
 
 
 def check_ranges(settings: dict[str, Any]) -> None:
-    for name, (accepted, holds) in RANGES.items():
+    is_sac = settings.get("algorithm", "sac").endswith("sac")  # which takes alpha's logarithm
+    for name, (accepted, holds) in (RANGES | ({"alpha": POSITIVE} if is_sac else {})).items():
         if (value := settings.get(name)) is not None and not holds(value):
             sys.exit(f"{flag(name)} must be {accepted}, found {value}.")

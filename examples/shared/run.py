@@ -37,7 +37,7 @@ PACKAGES = (
     "benchmarl",
     "vmas",
 )
-# What may change when a run is resumed. The paths, and where it ran, are not taken over from it.
+# Settings that are not taken over from a saved run, and those that may change when it resumes.
 PATHS, PLACE = ("out", "resume", "evaluate"), ("device", "threads")
 ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every")
 
@@ -145,8 +145,7 @@ class Report:
         self.folder = settings.out or settings.resume or Path("runs") / self.title
         self.folder.mkdir(parents=True, exist_ok=True)
         self.settings = asdict(settings) | dict.fromkeys(PATHS)
-        installed = {package.name.lower(): package.version for package in distributions()}
-        versions = {name: installed[name] for name in PACKAGES if name in installed}
+        versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
         about = {"settings": self.settings, "versions": versions}
         (self.folder / checkpoints.ABOUT).write_text(json.dumps(about, indent=2))
 

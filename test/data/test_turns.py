@@ -26,7 +26,7 @@ from support import (
     stock,
     twins,
 )
-from torchrl_safe.data._turns import own_turns
+from torchrl_safe import own_turns
 
 T, F = True, False
 SEATS = ["player_1", "player_2"]

@@ -1,0 +1,159 @@
+"""The example scripts, run briefly as a user would."""
+
+import csv
+import math
+import re
+
+import pytest
+import torch
+from pettingzoo.classic.connect_four import connect_four
+
+from shared.envs import ForagingBatch, GymBatch, TaxiStarts
+from shared.games import BoardGames
+from support import needs_new
+
+
+@needs_new
+@pytest.mark.parametrize(
+    ("command", "least"),
+    [
+        ("ppo.py --frames 8192", -200),
+        ("ppo.py --env CartPole-v1 --frames 12000", 100),
+        ("discrete_sac.py --frames 4000", -200),
+        ("multi_agent.py --frames 16000", 0.7),
+        ("multi_agent.py --algorithm masac --frames 3200", 0),
+    ],
+)
+def test_training_scripts(command, least, script, few_foraging_games, tmp_path):
+    few_foraging_games(100)
+    last_line = script(command, "--out", tmp_path)[-1]
+    assert float(re.fullmatch(r"greedy return: (\S+)", last_line)[1]) >= least
+    rows = list(csv.DictReader((tmp_path / "curve.csv").read_text().split()))
+    assert rows
+    assert all(math.isfinite(float(row["return"])) for row in rows)
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert any(key.startswith("actor") for key in torch.load(tmp_path / "checkpoint.pt"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "least_won"),
+    [
+        ("--frames 16000 --frames-per-batch 2048", (85, 65)),
+        ("--algorithm sac --updates-per-batch 25 --frames 8000 --frames-per-batch 1024", (85, 65)),
+        ("--env connect_four --frames 512 --frames-per-batch 512 --envs 16 --games 20", (0, 0)),
+    ],
+)
+def test_self_play(flags, least_won, script):
+    """On tic-tac-toe, random moves win 58% of the games as first player and 29% as second."""
+    lines = script(f"self_play.py --games 200 {flags}")[-2:]
+    for line, seat, least in zip(lines, ("first", "second"), least_won, strict=True):
+        shares = re.fullmatch(rf"{seat} player: (\S+)% won, (\S+)% drawn, (\S+)% lost", line)
+        assert sum(map(float, shares.groups())) == pytest.approx(100, abs=0.2)
+        assert float(shares[1]) >= least
+
+
+def test_board_games_follow_pettingzoo():
+    env, game = BoardGames("connect_four", 1, seed=0), connect_four.env()
+    game.reset()
+    state = env.reset()
+    for column in (0, 1, 0, 1, 0, 1, 2, 1):  # the second player connects four
+        seen = game.last()[0]
+        assert state["turn"][0].tolist() == [x == game.agent_selection for x in game.agents]
+        assert state["observation"][0, 7:].tolist() == seen["observation"].ravel().tolist()
+        game.step(column)
+        step, state = env.step_and_maybe_reset(state.set("action", torch.tensor([column])))
+    assert step["next", "terminated"].all()
+    assert step["next", "payoff"].tolist() == [[-1, 1]]
+    assert not state["payoff"].any()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ppo.py --envs 0",
+        "ppo.py --gamma 1.5",
+        "ppo.py --gamma nan",
+        "ppo.py --epochs 0",
+        "ppo.py --frames 0",
+        "ppo.py --lr -1",
+        "ppo.py --hidden 8 0",
+        "ppo.py --seed -1",
+        "ppo.py --device gpu",
+        "discrete_sac.py --polyak 2",
+        "discrete_sac.py --alpha 0",
+        "multi_agent.py --batch-size 0",
+        "self_play.py --games 0",
+    ],
+)
+def test_a_flag_out_of_range_is_refused_by_name(command, script, tmp_path):
+    with pytest.raises(SystemExit, match=f"^{command.split()[1]} must be"):
+        script(command)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(script):
+    with pytest.raises(SystemExit, match=r"Stopped: a loss is not finite \(loss_actor = nan"):
+        script("discrete_sac.py --impl torchrl")
+
+
+def test_the_demo(script):
+    _, theirs, ours = script("nan_demo.py")
+    assert "nan" in theirs
+    assert "loss_actor" in ours
+    assert "nan" not in ours
+
+
+def test_the_mask_after_an_episodes_end_is_that_of_its_last_state():
+    env = GymBatch("Taxi-v4", 3, seed=0)
+    steps, taxi = env.rollout(205, break_when_any_done=False).flatten(), env.envs[0].unwrapped
+    assert steps["next", "done"].any()
+    for side in (steps, steps["next"]):
+        expected = [
+            taxi.action_mask(state).astype(bool).tolist() for state in side["observation"].tolist()
+        ]
+        assert side["action_mask"].tolist() == expected
+
+
+def test_the_environments_follow_the_default_dtype(float64):
+    for env in (
+        GymBatch("CartPole-v1", 2, seed=0),
+        ForagingBatch("Foraging-5x5-2p-1f-v3", 2, seed=0),
+        BoardGames("tictactoe", 2, seed=0),
+    ):
+        floats = {x.dtype for x in env.rollout(1).values(True, True) if x.is_floating_point()}
+        assert floats == {torch.float64}
+
+
+def test_taxi_is_evaluated_from_all_300_starts():
+    assert len(TaxiStarts("Taxi-v4", "cpu").reset()["observation"].unique()) == 300
+
+
+def test_the_foraging_mask_follows_the_rules():
+    env = ForagingBatch("Foraging-5x5-2p-1f-v3", 30, seed=0)
+    masks = env.reset()["agents", "action_mask"]
+    for copy, mask in zip(env.envs, masks, strict=True):
+        game = copy.unwrapped
+        allowed = [sorted(a.value for a in game._valid_actions[player]) for player in game.players]
+        assert [row.nonzero()[:, 0].tolist() for row in mask] == allowed
+
+
+@needs_new
+def test_a_grpo_step_on_the_real_model_with_greedy_rollouts():
+    grpo = pytest.importorskip("grpo")
+    from torchrl_safe import TokenPPOLoss
+
+    settings = grpo.Settings(temperature=0, max_new_tokens=5)
+    tokenizer, model = grpo.load(settings)
+    prompts = list(grpo.PROMPTS[:4])
+    batch = grpo.roll_out(model, tokenizer, prompts, settings).set("advantage", torch.ones(4))
+    assert len(batch["mask"].sum(1).unique()) > 1, "the completions should be of uneven length"
+    assert torch.equal(
+        batch["tokens"], grpo.roll_out(model, tokenizer, prompts, settings)["tokens"]
+    )
+
+    loss = TokenPPOLoss(grpo.as_actor(model, 0, "log_prob"))
+    out = loss(batch)
+    assert out["mult_prob_error"] == pytest.approx(1, abs=1e-3)
+    out["loss_objective"].backward()
+    torch.optim.SGD(model.parameters(), 1e-4).step()
+    assert loss(batch)["loss_objective"] < out["loss_objective"]
