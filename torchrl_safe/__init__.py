@@ -11,6 +11,7 @@ from .functional import (
     masked_normalize,
     masked_sum,
     masked_var,
+    token_gae,
     token_log_probs,
     token_log_probs_from_hidden,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "masked_sum",
     "masked_var",
     "own_turns",
+    "token_gae",
     "token_log_probs",
     "token_log_probs_from_hidden",
 ]

@@ -4,6 +4,7 @@ from ._advantages import group_advantages
 from ._aggregate import aggregate
 from ._kl import approx_kl
 from ._statistics import masked_mean, masked_normalize, masked_sum, masked_var
+from ._token_gae import token_gae
 from ._tokens import token_log_probs, token_log_probs_from_hidden
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "masked_normalize",
     "masked_sum",
     "masked_var",
+    "token_gae",
     "token_log_probs",
     "token_log_probs_from_hidden",
 ]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ._checks import assert_async, check_choice, check_non_negative
-from ._distributed import Group, sum_over_ranks
+from ._distributed import Group
 from ._mask import Mask, divide_or_zero
+from ._sequences import Sequences
 
 MODES = ("token_mean", "sequence_mean", "sequence_sum")
 
@@ -18,6 +19,7 @@ def aggregate(
     mode: str = "token_mean",
     *,
     normalizer: float | Tensor | None = None,
+    segment_ids: Tensor | None = None,
     group: Group = None,
 ) -> Tensor:
     """Reduce a `[..., tokens]` loss to a scalar, which is 0 if no token counts.
@@ -30,25 +32,25 @@ def aggregate(
             within each; both then average over the sequences that have a token.
         normalizer: Replaces the final divisor: the whole batch's count of tokens or sequences
             under gradient accumulation, or the constant of Dr. GRPO (Liu et al. 2025).
+        segment_ids: Integers in the shape of `loss`, for rows that hold several sequences.
+            Neighbours among the tokens that count belong together while their ids are equal.
         group: A process group, as in `masked_sum`. A `normalizer` then stands for all ranks.
     """
     check_choice("mode", mode, MODES)
-    return aggregate_under(Mask.parse(mask, loss, "loss", group), loss, mode, normalizer)
+    tokens = Mask.parse(mask, loss, "loss", group)
+    return aggregate_under(Sequences.parse(tokens, segment_ids, loss), loss, mode, normalizer)
 
 
 def aggregate_under(
-    mask: Mask, loss: Tensor, mode: str, normalizer: float | Tensor | None
+    sequences: Sequences, loss: Tensor, mode: str, normalizer: float | Tensor | None
 ) -> Tensor:
-    local = mask.local()
-    totals, counts = local.sum(loss, -1), local.count(loss, -1)
-    if mode == "sequence_mean":
-        totals = divide_or_zero(totals, counts)
+    counted = sequences.tokens
     if mode != "token_mean":
-        counts = (counts > 0).to(totals.dtype)
-    total = sum_over_ranks(totals.sum(), mask.group)
-    if normalizer is None:
-        return divide_or_zero(total, sum_over_ranks(counts.sum(), mask.group))
-    return divide_or_zero(total, _as_divisor(normalizer, total))
+        counted = sequences.once_each()
+        loss = sequences.mean(loss) if mode == "sequence_mean" else sequences.sum(loss)
+    total = counted.sum(loss)
+    divisor = counted.count(loss) if normalizer is None else _as_divisor(normalizer, total)
+    return divide_or_zero(total, divisor)
 
 
 def _as_divisor(normalizer: float | Tensor, total: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._mask import Mask, divide_or_zero
+from ._sequences import Sequences
 
 
 class Clipped(NamedTuple):
@@ -56,18 +57,22 @@ def clipped_surrogate(
 
 
 def cispo_surrogate(
-    log_prob: Tensor, log_ratio: Tensor, advantage: Tensor, region: tuple[float | Tensor, ...]
+    log_prob: Tensor,
+    log_ratio: Tensor,
+    advantage: Tensor,
+    region: tuple[float | Tensor, ...],
+    log_weight: Tensor | None = None,
 ) -> Clipped:
-    """`stop_grad(clip(r))·A·log π` (MiniMax 2025)."""
+    """`w·stop_grad(clip(r))·A·log π` (MiniMax 2025)."""
     clamped, is_outside = _clamp(log_ratio, region)
-    return Clipped(clamped.exp() * advantage * log_prob, clamped, is_outside)
+    return Clipped(ratio_surrogate(clamped, advantage, log_weight) * log_prob, clamped, is_outside)
 
 
-def sequence_log_ratio(log_ratio: Tensor, mask: Mask) -> Tensor:
+def sequence_log_ratio(log_ratio: Tensor, sequences: Sequences) -> Tensor:
     """GSPO-token (Zheng et al. 2025): the sequence's mean in value, each token's in gradient."""
     fixed = log_ratio.detach()
     slope = torch.where(fixed.isfinite(), log_ratio - fixed, 0)  # inf − inf would be NaN
-    return mask.local().mean(fixed, -1, keepdim=True) + slope
+    return sequences.mean(fixed) + slope
 
 
 def effective_sample_size(log_ratio: Tensor, mask: Mask) -> Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from tensordict.utils import NestedKey
@@ -12,24 +13,21 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 
 from .._public import public
-from ..data._alignment import pad_right, with_ndim
-from ..data._keys import require
-from ..data._validity import Validity
-from ..functional import approx_kl, token_log_probs
+from ..functional import approx_kl
 from ..functional._aggregate import MODES, aggregate_under
 from ..functional._checks import check_choice, check_non_negative
 from ..functional._distributed import Group
 from ..functional._kl import ESTIMATORS
 from ..functional._logits import temperature_divisor
-from ..functional._mask import Mask, widen
+from ..functional._sampler import CORRECTIONS, LEVELS, log_bounds, sampler_weight
 from ..functional._surrogates import (
     cispo_surrogate,
     clipped_surrogate,
     sequence_log_ratio,
     trust_region,
 )
-from ..functional._tokens import check_aligned, check_token_mask
 from ._shared.mask_options import MaskKey, MaskOptions
+from ._token_batch import TokenBatch, without_masked_rows
 
 
 @public
@@ -40,23 +38,27 @@ class TokenPPOLoss(MaskOptions, LossModule):
 
     | Key | Holds |
     |---|---|
-    | `mask` | Which tokens count, or `[batch]` for whole sequences; a float is also a weight. |
+    | `mask` | Which tokens count, or `[batch]` for whole rows; a float is also a weight. |
     | `logits` and `tokens` | `[batch, T, vocabulary]`, in which position `t` scores token `t`. |
     | `log_prob`, `entropy` | Read if there are no `logits`; `entropy` only for a bonus. |
     | `old_log_prob` | The policy's log-probs before the update. |
-    | `advantage` | For each token, or `[batch]` or `[batch, 1]` for each sequence. |
+    | `advantage` | For each token, or `[batch]` or `[batch, 1]` for each row. |
     | `ref_log_prob` | The reference policy's. Needed if `kl_coeff` is positive. |
-    | `sampler_log_prob` | Optional: the inference engine's, for `mult_prob_error`. |
+    | `sampler_log_prob` | Optional: the inference engine's. Needed for `sampler_correction`. |
+    | `sampler_mask` | Optional: non-zero for the tokens that the engine scored. |
+    | `segment_ids` | Optional: packs several sequences into a row, as in `aggregate`. |
 
     It returns `loss_objective`; `loss_kl` and `loss_entropy` if their coefficients are positive;
     and means over the tokens: `probs_ratio`, `probs_ratio_clamped`, `clip_fraction`, `kl_approx`
     (old policy to current), `kl` (current to reference, if there is one), `entropy` (with a
     bonus), and `mult_prob_error`, which is `exp|sampler − old|`, or `exp|old − current|` without
-    the sampler's log-probs.
+    the sampler's log-probs. A `sampler_correction` adds `sampler_ratio`, from before the bounds,
+    and `sampler_cut_fraction`. The sampler's metrics cover the tokens that it scored.
+
+    `out_keys` lists what every call returns, so it has `kl` only if `kl_coeff` is positive.
 
     Args:
-        actor_network: Writes `logits`, or `log_prob`. Without one, the tensordict holds them. Its
-            inputs are not cleared, since a prompt is masked here and is still context.
+        actor_network: Writes `logits`, or `log_prob`. Without one, the tensordict holds them.
         objective: `"ppo"` is `min(r·A, clip(r)·A)` (Schulman et al. 2017). `"gspo"` takes for `r`
             its geometric mean over the sequence (Zheng et al. 2025). `"cispo"` is
             `stop_grad(clip(r))·A·log π` (MiniMax 2025).
@@ -67,11 +69,18 @@ class TokenPPOLoss(MaskOptions, LossModule):
         kl_estimator: One of `approx_kl`'s.
         entropy_coeff: The weight of the entropy bonus.
         aggregation: One of `aggregate`'s modes.
-        normalize_advantage: Normalise over the tokens that count, or over the sequences that have
-            one if there is an advantage for each sequence. Weights count as frequencies, as in
-            `masked_var`, so they must sum to more than 1.
+        normalize_advantage: `True` normalises over the tokens that count. Weights count as
+            frequencies, as in `masked_var`, so they must sum to more than 1. `"sequence"` gives
+            each sequence a weight of 1, as does `True` if there is an advantage for each row.
         temperature: The one that the tokens were sampled at. It applies to `logits`.
-        loss_mask_key: A further mask, for padded sequences; as in `PPOLoss`.
+        sampler_correction: Weights the objective by `exp(old − sampler)`, without a gradient.
+            `"truncate"` clamps that to `sampler_bounds`, and `"mask"` sets it to 0 outside them.
+        sampler_bounds: `(low, high)`, both included.
+        sampler_level: `"token"`, or `"sequence"` for the product of a sequence's ratios.
+        loss_mask_key: A further mask, for padded rows; as in `PPOLoss`.
+        fill: What the actor gets in a row that `loss_mask_key` masks whole: a `"copy"` of one that
+            counts, or `"zeros"`, on which attention may give NaN. It gets every other row as it
+            is, since a prompt is masked here and is still context.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
@@ -86,8 +95,17 @@ class TokenPPOLoss(MaskOptions, LossModule):
         advantage: NestedKey = "advantage"
         ref_log_prob: NestedKey = "ref_log_prob"
         sampler_log_prob: NestedKey = "sampler_log_prob"
+        sampler_mask: NestedKey = "sampler_mask"
+        segment_ids: NestedKey = "segment_ids"
 
     default_keys = _AcceptedKeys
+
+    # Older pickles lack these.
+    sampler_correction: str | None = None
+    sampler_bounds: tuple[float, float] = (0.0, 2.0)
+    sampler_level = "token"
+    _fill = "copy"
+    _out_keys: list[str] | None = None
 
     def __init__(
         self,
@@ -100,24 +118,37 @@ class TokenPPOLoss(MaskOptions, LossModule):
         kl_estimator: str = "k3",
         entropy_coeff: float = 0.0,
         aggregation: str = "token_mean",
-        normalize_advantage: bool = False,
+        normalize_advantage: bool | Literal["sequence"] = False,
         temperature: float = 1.0,
+        sampler_correction: str | None = None,
+        sampler_bounds: tuple[float, float] = (0.0, 2.0),
+        sampler_level: str = "token",
         loss_mask_key: MaskKey = "auto",
+        fill: Literal["zeros", "copy"] = "copy",
         group: Group = None,
     ) -> None:
         check_choice("objective", objective, ("ppo", "gspo", "cispo"))
         check_choice("kl_estimator", kl_estimator, ESTIMATORS)
         check_choice("aggregation", aggregation, MODES)
+        if sampler_correction is not None:
+            check_choice("sampler_correction", sampler_correction, CORRECTIONS)
+        check_choice("sampler_level", sampler_level, LEVELS)
+        if isinstance(normalize_advantage, str) and normalize_advantage != "sequence":
+            raise ValueError(
+                f"`normalize_advantage` must be False, True or 'sequence', "
+                f"found {normalize_advantage!r}."
+            )
         check_non_negative("kl_coeff", kl_coeff)
         check_non_negative("entropy_coeff", entropy_coeff)
         temperature_divisor(temperature)
-        _log_bounds(clip_epsilon)
+        _clip_region(clip_epsilon)
+        log_bounds(sampler_bounds)
         if dual_clip is not None and (objective == "cispo" or not dual_clip > 1):
             raise ValueError(
                 f"`dual_clip` must be above 1, and is for 'ppo' and 'gspo' only; "
                 f"found {dual_clip} with {objective!r}."
             )
-        super().__init__(loss_mask_key=loss_mask_key, group=group)
+        super().__init__(loss_mask_key=loss_mask_key, fill=fill, group=group)
         self.actor_network = actor_network
         self.objective = objective
         self.clip_epsilon = clip_epsilon
@@ -128,6 +159,9 @@ class TokenPPOLoss(MaskOptions, LossModule):
         self.aggregation = aggregation
         self.normalize_advantage = normalize_advantage
         self.temperature = temperature
+        self.sampler_correction = sampler_correction
+        self.sampler_bounds = sampler_bounds
+        self.sampler_level = sampler_level
 
     @property
     def functional(self) -> bool:
@@ -135,152 +169,120 @@ class TokenPPOLoss(MaskOptions, LossModule):
 
     def _data_keys(self) -> list[NestedKey]:
         """Every entry that may be read."""
-        keys = list(vars(self.tensor_keys).values())
-        return keys + [key for key in getattr(self.actor_network, "in_keys", ()) if key not in keys]
+        keys = [getattr(self.tensor_keys, name) for name in self._AcceptedKeys.__dataclass_fields__]
+        return keys + [key for key in self._actor_keys() if key not in keys]
 
-    _out_keys: list[str] | None = None
+    def _actor_keys(self) -> list[NestedKey]:
+        return getattr(self.actor_network, "in_keys", [])
 
     @property
     def out_keys(self) -> list[str]:
-        if self._out_keys is not None:
-            return self._out_keys
-        keys = ["loss_objective"]
-        keys += ["loss_kl", "kl"] if self.kl_coeff else []
-        keys += ["loss_entropy", "entropy"] if self.entropy_coeff else []
-        ratios = ["probs_ratio", "probs_ratio_clamped", "clip_fraction"]
-        return [*keys, *ratios, "kl_approx", "mult_prob_error"]
+        return self._all_out_keys() if self._out_keys is None else self._out_keys
 
     @out_keys.setter
     def out_keys(self, keys: list[str]) -> None:
-        self._out_keys = keys
+        # After `reset_out_keys` they follow the coefficients again.
+        self._out_keys = None if keys == self._all_out_keys() else keys
+
+    def _all_out_keys(self) -> list[str]:
+        keys = ["loss_objective"]
+        keys += ["loss_kl", "kl"] if self.kl_coeff else []
+        keys += ["loss_entropy", "entropy"] if self.entropy_coeff else []
+        keys += ["probs_ratio", "probs_ratio_clamped", "clip_fraction"]
+        keys += ["kl_approx", "mult_prob_error"]
+        return keys + (["sampler_ratio", "sampler_cut_fraction"] if self.sampler_correction else [])
 
     @dispatch
     def forward(
         self, tensordict: TensorDictBase, *, normalizer: float | Tensor | None = None
     ) -> TensorDictBase:
         """Compute the losses. `normalizer` is `aggregate`'s, and leaves the metrics as they are."""
-        log_prob, entropy, mask = self._score(tensordict)
-        old = self._fixed(tensordict, "old_log_prob", log_prob, mask)
-        gain, metrics = self._gain(log_prob, old, self._advantage(tensordict, old, mask), mask)
+        data = tensordict if self.actor_network is None else self._act(tensordict)
+        batch = TokenBatch(data, self.tensor_keys, self._validity(data), self._named_mask_keys())
+        log_prob, entropy = batch.scores(self.temperature, with_entropy=self.entropy_coeff > 0)
+        old = batch.fixed("old_log_prob")
+        log_weight, sampler_metrics = self._compare_with_sampler(batch, log_prob, old)
+        gain, metrics = self._gain(batch, log_prob, old, log_weight)
         losses = {"loss_objective": -gain}
 
-        if self.kl_coeff or self._has(tensordict, "ref_log_prob"):
-            reference = self._fixed(tensordict, "ref_log_prob", log_prob, mask)
+        if self.kl_coeff or batch.has("ref_log_prob"):
+            reference = batch.fixed("ref_log_prob")
             metrics["kl"] = approx_kl(log_prob, reference, estimator=self.kl_estimator)
         if self.kl_coeff:
             losses["loss_kl"] = self.kl_coeff * metrics["kl"]
         if entropy is not None:
             losses["loss_entropy"], metrics["entropy"] = -self.entropy_coeff * entropy, entropy
-        other = log_prob
-        if self._has(tensordict, "sampler_log_prob"):
-            other = self._fixed(tensordict, "sampler_log_prob", log_prob, mask)
-        metrics["mult_prob_error"] = (other - old).abs().exp()
-        metrics["kl_approx"] = old - log_prob
 
-        out = {k: aggregate_under(mask, v, self.aggregation, normalizer) for k, v in losses.items()}
-        return TensorDict(out | mask.means(metrics), [])
+        for name, loss in losses.items():
+            losses[name] = aggregate_under(batch.sequences, loss, self.aggregation, normalizer)
+        out = TensorDict(losses | batch.mask.means(metrics) | sampler_metrics, [])
+        # tensordict's own selection would keep `entropy`, which is also an input.
+        return out if self._out_keys is None else out.select(*self._out_keys)
 
     def _gain(
-        self, log_prob: Tensor, old: Tensor, advantage: Tensor, mask: Mask
+        self, batch: TokenBatch, log_prob: Tensor, old: Tensor, log_weight: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        region, log_ratio = _log_bounds(self.clip_epsilon), log_prob - old
+        advantage, region = self._advantage(batch), _clip_region(self.clip_epsilon)
+        log_ratio = log_prob - old
         if self.objective == "gspo":
-            log_ratio = sequence_log_ratio(log_ratio, mask)
+            log_ratio = sequence_log_ratio(log_ratio, batch.sequences)
+        if log_weight is not None:  # so that a weight of 0 holds against an infinite ratio too
+            log_ratio = log_ratio.clamp_max(torch.finfo(log_ratio.dtype).max)
         if self.objective == "cispo":
-            clipped = cispo_surrogate(log_prob, log_ratio, advantage, region)
+            clipped = cispo_surrogate(log_prob, log_ratio, advantage, region, log_weight)
         else:
-            clipped = clipped_surrogate(log_ratio, advantage, region, dual_clip=self.dual_clip)
+            clipped = clipped_surrogate(log_ratio, advantage, region, log_weight, self.dual_clip)
         return clipped.gain, {
             "probs_ratio": log_ratio.detach().exp(),
             "probs_ratio_clamped": clipped.log_ratio.exp(),
             "clip_fraction": clipped.is_outside,
+            "kl_approx": old - log_prob,
         }
 
-    def _score(self, data: TensorDictBase) -> tuple[Tensor, Tensor | None, Mask]:
-        """The current policy's log-probs, its entropy if that earns a bonus, and the mask."""
-        keys = self.tensor_keys
-        if self.actor_network is not None:
-            data = self.actor_network(data.exclude(keys.logits, keys.log_prob).copy())
-        entropy = None
-        if self._has(data, "logits"):
-            logits, tokens = data.get(keys.logits), require(data, keys.tokens, "tokens")
-            check_aligned("logits", logits, tokens)
-            _check_live(logits, data.get(keys.log_prob, None))
-            given = self._token_mask(data, tokens)
-            scores = token_log_probs(
-                logits,
-                tokens,
-                given,
-                temperature=self.temperature,
-                with_entropy=self.entropy_coeff > 0,
-            )
-            log_prob, entropy = scores if self.entropy_coeff else (scores, None)
-        else:
-            remedy = f"Add it, or add {keys.logits!r} and {keys.tokens!r}."
-            log_prob = require(data, keys.log_prob, "log_prob", remedy)
-            given = self._token_mask(data, log_prob)
-            if self.entropy_coeff:
-                entropy = self._per_token(data, "entropy", log_prob)
-        mask = Mask.parse(given, log_prob, "log_prob", self.group)
-        return mask.clear(log_prob), entropy, mask
+    def _advantage(self, batch: TokenBatch) -> Tensor:
+        advantage, is_per_row = batch.advantage()
+        if not self.normalize_advantage:
+            return advantage
+        if is_per_row or self.normalize_advantage == "sequence":
+            return batch.sequences.evenly_weighted(advantage).normalize(advantage, None, 1e-8)
+        return batch.mask.normalize(advantage, None, 1e-8)
 
-    def _token_mask(self, data: TensorDictBase, tokens: Tensor) -> Tensor:
-        """The `mask` entry, times that of `loss_mask_key`."""
-        mask = require(data, self.tensor_keys.mask, "mask")
-        if mask.shape == (*tokens.shape, 1):
-            mask = mask.squeeze(-1)
-        if data.batch_dims and mask.ndim < tokens.ndim:
-            mask = pad_right(mask, tokens.ndim)
-        check_token_mask(mask, tokens.shape)
-        mask = self._validity(data).clear(mask.expand_as(tokens))
-        for key in self._named_mask_keys():
-            if (weight := data.get(key)).is_floating_point():
-                mask = mask * with_ndim(weight, mask.ndim)
-        return mask
-
-    def _advantage(self, data: TensorDictBase, like: Tensor, mask: Mask) -> Tensor:
-        advantage = require(data, self.tensor_keys.advantage, "advantage").detach()
-        sequences = like.shape[:-1]
-        if advantage.shape in (sequences, (*sequences, 1)):
-            advantage = advantage.reshape(*sequences, 1)
-            assert mask.keep is not None
-            mask = Validity(mask.keep.expand_as(like), group=self.group)
-        else:
-            advantage = self._per_token(data, "advantage", like).detach()
-        return (
-            mask.normalize(advantage, None, 1e-8)
-            if self.normalize_advantage
-            else mask.clear(advantage)
+    def _compare_with_sampler(
+        self, batch: TokenBatch, log_prob: Tensor, old: Tensor
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The log of the objective's weights, if it has any, and the means of the mismatch."""
+        scored, sampled = batch.mask, log_prob.detach()
+        if self.sampler_correction or batch.has("sampler_log_prob"):
+            scored, sampled = batch.scored_by_sampler(), batch.fixed("sampler_log_prob")
+        log_ratio = scored.clear(old - sampled)
+        metrics = {"mult_prob_error": log_ratio.abs().exp()}
+        if not self.sampler_correction:
+            return None, scored.means(metrics)
+        if self.sampler_level == "sequence":
+            log_ratio = batch.sequences.total(log_ratio)
+        log_weight, is_cut = sampler_weight(
+            log_ratio, scored, self.sampler_correction, self.sampler_bounds
         )
+        metrics |= {"sampler_ratio": log_ratio.exp(), "sampler_cut_fraction": is_cut}
+        return log_weight, scored.means(metrics)
 
-    def _fixed(self, data: TensorDictBase, name: str, like: Tensor, mask: Mask) -> Tensor:
-        return mask.clear(widen(self._per_token(data, name, like).detach()))
-
-    def _per_token(self, data: TensorDictBase, name: str, like: Tensor) -> Tensor:
-        entry = require(data, getattr(self.tensor_keys, name), name)
-        if entry.shape not in (like.shape, (*like.shape, 1)):
-            raise ValueError(
-                f"`{name}` has shape {tuple(entry.shape)}, but the tokens have shape "
-                f"{tuple(like.shape)}. If they are off by one, shift both alike."
-            )
-        return entry.reshape(like.shape)
-
-    def _has(self, data: TensorDictBase, name: str) -> bool:
-        return data.get(getattr(self.tensor_keys, name), None) is not None
+    def _act(self, data: TensorDictBase) -> TensorDictBase:
+        """Run the actor on a copy, without the rollout's scores and with padded rows filled."""
+        assert self.actor_network is not None
+        keys, mask_keys = self.tensor_keys, self._mask_keys(data)
+        inputs = data.exclude(keys.logits, keys.log_prob).copy()
+        # A mask that is not there yet is for the actor to write.
+        if mask_keys and all(data.get(key, None) is not None for key in mask_keys):
+            inputs = without_masked_rows(inputs, keys, self._validity(data), self._actor_keys())
+            for key in mask_keys:  # a copied row must not come to count
+                inputs.set(key, data.get(key))
+        return self.actor_network(inputs)
 
     def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
         """`set_keys` calls this; there is no value estimator to tell."""
 
 
-def _check_live(logits: Tensor, log_prob: Tensor | None) -> None:
-    if log_prob is not None and log_prob.requires_grad and not logits.requires_grad:
-        raise ValueError(
-            "`logits` is read in place of `log_prob`, but only `log_prob` requires grad. "
-            "Drop the rollout's `logits`, or point set_keys(logits=...) elsewhere."
-        )
-
-
-def _log_bounds(clip_epsilon: float | tuple[float, float]) -> tuple[float | Tensor, ...]:
+def _clip_region(clip_epsilon: float | tuple[float, float]) -> tuple[float | Tensor, ...]:
     pair = clip_epsilon if isinstance(clip_epsilon, tuple | list) else (clip_epsilon,) * 2
     if len(pair) != 2 or not (pair[0] >= 0 and pair[1] >= 0):
         raise ValueError(
