@@ -64,6 +64,10 @@ def masked_actor(library, one_hot=False, group=(), module=None, **options):
     )
 
 
+def moved(x):
+    return x + 0.1 * torch.randn_like(x) if x.is_floating_point() else x
+
+
 def build_sac(library, actor=None, critic=None, **options):
     options = {"action_space": "categorical", "target_entropy": 0.5} | options
     actor = actor or masked_actor(library, one_hot=options["action_space"] == "one-hot")
@@ -71,7 +75,7 @@ def build_sac(library, actor=None, critic=None, **options):
     loss = library.DiscreteSACLoss(actor, critic, num_actions=ACTIONS, **options)
     if loss.delay_qvalue:
         objectives.SoftUpdate(loss, eps=0.5)
-        loss.target_qvalue_network_params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
+        loss.target_qvalue_network_params.apply_(moved)
     loss.make_value_estimator(gamma=0.9)
     return loss
 
@@ -178,7 +182,7 @@ def with_moved_targets(loss):
         objectives.SoftUpdate(loss, eps=0.5)
         for name, params in loss.named_children():
             if name.startswith("target_"):
-                params.apply_(lambda x: x + 0.1 * torch.randn_like(x))
+                params.apply_(moved)
     loss.make_value_estimator(gamma=0.9)
     return loss
 

@@ -15,7 +15,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from support import FLOATS, INF, NAN, close, mlp, reads, sampler
 from test_execution import no_synchronisation
-from torchrl_safe.distributions._multi_categorical import MaskedMultiCategorical
+from torchrl_safe import MaskedMultiCategorical
 
 pytestmark = pytest.mark.usefixtures("device")
 

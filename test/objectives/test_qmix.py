@@ -100,3 +100,17 @@ def test_state_dicts_load_both_ways():
         source, target = map(build, libraries)
         target.load_state_dict(source.state_dict(), strict=True)
         assert_same(results(target, data), results(source, data))
+
+
+@pytest.mark.parametrize("agents", [1, 3])
+def test_a_next_mask_that_removes_the_whole_team(agents):
+    ours, theirs = pair(agents=agents)
+    ours.loss_mask_key = ALIVE
+    data = team_q_batch(agents=agents).set(ALIVE, torch.ones(8, agents, dtype=torch.bool))
+    data["next", ALIVE] = ~data[ALIVE]
+    data["next", "done"][:], data["next", "terminated"][:] = True, False
+    assert_same(results(ours, data), results(theirs, data))  # a truncation bootstraps
+    data["next", "done"][:] = False
+    found = results(ours, data)
+    data["next", "done"][:] = data["next", "terminated"][:] = True
+    assert_same(found, results(theirs, data))  # the team is out while the game goes on

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,7 @@ class _Update(NamedTuple):
     valid: Validity
     stored: TensorDictBase  # as the caller gave it
     current: TensorDictBase  # with the actor's outputs
+    rerun: Policy | None = None  # from a second pass through the actor
 
 
 class _Surrogate(NamedTuple):
@@ -117,13 +119,10 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         data = self._with_advantage(stored)
         valid, advantage = self._validity(data), data.get(self.tensor_keys.advantage)
         current = valid.inputs(data, self.actor_network)
-        untouched = current.copy() if self.delay_actor else None
+        untouched = current.copy() if self.delay_actor else current
         policy = self._policy(self._distribution(current, self.actor_network_params), data, valid)
-        proximal = None
-        if untouched is not None:
-            with torch.no_grad():
-                dist = self._distribution(untouched, self.target_actor_network_params)
-                proximal = self._policy(dist, data, valid)
+        delayed = self._delayed_distribution(untouched)
+        proximal = None if delayed is None else self._policy(delayed, data, valid)
 
         log_prob = policy.log_prob(data)
         behaviour = policy.stored_log_prob(data, self._log_prob_keys())
@@ -141,6 +140,12 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
             log_weight = room.clamp_max(0 if log_weight is None else log_weight)
         advantage = pad_right(self._normalized(advantage, policy.acting, data), log_ratio.ndim)
         return _Update(policy, proximal, advantage, log_ratio, log_weight, valid, stored, current)
+
+    def _delayed_distribution(self, inputs: TensorDictBase) -> Any:
+        if not self.delay_actor:
+            return None
+        with torch.no_grad():
+            return self._distribution(inputs.copy(), self.target_actor_network_params)
 
     def _policy(self, dist: Any, data: TensorDictBase, valid: Validity) -> Policy:
         stored = [require(data, key, "sample_log_prob") for key in self._log_prob_keys()]
@@ -224,9 +229,20 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
     positions that count.
     """
 
+    def _prepare(self, stored: TensorDictBase) -> _Update:
+        """TorchRL runs the actors again for the KL, which matters under dropout or BatchNorm."""
+        if not self._may_vary(self.actor_network):
+            return super()._prepare(stored)
+        inputs = self._validity(stored).inputs(stored, self.actor_network)
+        old = self._delayed_distribution(inputs)
+        update = super()._prepare(stored)
+        new = self._distribution(inputs, self.actor_network_params)
+        policy = partial(self._policy, data=update.current, valid=update.valid)
+        return update._replace(rerun=policy(new), proximal=None if old is None else policy(old))
+
     def _surrogate(self, update: _Update) -> _Surrogate:
         old = update.proximal or self._stored_policy(update)
-        kl = update.policy.kl_from(old, self.samples_mc_kl).unsqueeze(-1)
+        kl = (update.rerun or update.policy).kl_from(old, self.samples_mc_kl).unsqueeze(-1)
         fixed, beta = kl.detach(), self.beta.clone()
         adapted = adapted_kl_coefficient(
             beta, fixed, update.policy.acting, self.dtarg, self.increment, self.decrement

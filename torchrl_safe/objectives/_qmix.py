@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..data._keys import require
 from ..data._validity import Validity
 from ..functional._checks import check_choice
 from ..functional._critics import DISTANCES, distance
-from ..functional._mask import widen
+from ..functional._mask import as_bool, widen
 from ._shared.masked_loss import MaskedLoss
 from ._shared.parameters import holding
 from ._shared.q_network import action_mask_key, run_q_network, value_of
@@ -26,7 +27,7 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
 
     An agent that is masked, or has no legal action, gives the mixer 0, and the team's step counts
     as long as one agent does. In the next state an agent is also masked if `"next"` holds the
-    agents' mask and says so.
+    agents' mask and says so, unless that mask removes the whole team at an episode's end.
 
     It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
     """
@@ -46,7 +47,8 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
 
         each = value_of(current, keys, action, acting, self.action_space).unsqueeze(-1)
         chosen = self._mix(current, each, acting, self.mixer_network_params)
-        target = self._bootstrap(tensordict, acting, self._next_value(current, valid))
+        survivors = self._survivors(tensordict, valid, each.shape[:-1])
+        target = self._bootstrap(tensordict, acting, self._next_value(current, survivors))
         loss = distance(chosen, target, self.loss_function)
 
         td_error = acting.clear((chosen - target).detach().square())
@@ -54,12 +56,20 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
         loss = acting.reduce(loss, "mean", self._priority_weight(tensordict))
         return TensorDict({"loss": loss}, [])
 
-    def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
-        keys, later = self.tensor_keys, current.get("next")
+    def _survivors(self, data: TensorDictBase, valid: Validity, agents: torch.Size) -> Validity:
+        """The agents that count in the next state too, by the masks that "next" holds."""
+        later = data.get("next")
         for key in self._named_mask_keys():
             mask = later.get(key, None)
-            if mask is not None and mask.shape[later.batch_dims :].numel() > 1:
-                valid = valid.within_entry(later, key)
+            if mask is not None and mask.shape[: len(agents)] == agents:
+                staying = as_bool(valid.clear(mask)).reshape(agents)
+                # PettingZoo removes every agent at a truncation, which must still bootstrap.
+                done = require(later, self.tensor_keys.done, "done")
+                valid = valid.within(staying | (done & ~staying.any(-1, keepdim=True)))
+        return valid
+
+    def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
+        keys = self.tensor_keys
         later = valid.next_inputs(current, keys, self.local_value_network, self.mixer_network)
         acting = valid.within(self._run(later, self.target_local_value_network_params))
         each = require(later, keys.local_value, "local_value")

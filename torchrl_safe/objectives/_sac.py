@@ -169,10 +169,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         TorchRL runs the critics again. That is skipped where it is sure to change nothing.
         """
         network = self.qvalue_network
-        may_be_random = self.deactivate_vmap or self.vmap_randomness != "error"
-        has_state = len(list(network.buffers())) > 0
         has_encoder = any(leaf.tensor.requires_grad for leaf in leaves(inputs, network.in_keys))
-        if may_be_random or has_state or has_encoder:
+        if has_encoder or self.deactivate_vmap or self._may_vary(network):
             return self._q_values(inputs, self.qvalue_network_params.detach())
         return q.detach()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ... import _compat
@@ -47,6 +47,10 @@ class MaskedLoss(MaskOptions):
         key = getattr(self.tensor_keys, "priority_weight", None)
         is_used = key is not None and self.use_prioritized_weights in (True, "auto")
         return data.get(key, None) if is_used else None
+
+    def _may_vary(self, network: nn.Module) -> bool:
+        """Whether a second pass could differ from the first, or change the network's state."""
+        return self.vmap_randomness != "error" or len(list(network.buffers())) > 0
 
     def _bootstrap(self, data: TensorDictBase, valid: Validity, next_value: Tensor) -> Tensor:
         """The estimator's target from `[...]` next values, of which it reads those that count."""
