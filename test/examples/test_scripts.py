@@ -39,7 +39,11 @@ def test_training_scripts(command, least, script, few_foraging_games, tmp_path):
     ("flags", "least_won"),
     [
         ("--frames 16000 --frames-per-batch 2048", (85, 65)),
-        ("--algorithm sac --updates-per-batch 25 --frames 8000 --frames-per-batch 1024", (85, 65)),
+        (
+            "--algorithm sac --frames 12000 --frames-per-batch 1024 --updates-per-batch 30 "
+            "--alpha 0.1 --lr 0.004 --hidden 64 --polyak 0.8",
+            (85, 65),
+        ),
         ("--env connect_four --frames 512 --frames-per-batch 512 --envs 16 --games 20", (0, 0)),
     ],
 )
