@@ -77,9 +77,15 @@ class Scorer(nn.Module):
             sequence, attention_mask=attention, position_ids=positions(attention)
         )
         hidden = body.last_hidden_state[:, -tokens.shape[1] - 1 : -1]  # each scores the next token
-        head = self.model.get_output_embeddings()
+        head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
         return token_log_probs_from_hidden(
-            hidden, head.weight, tokens, mask, bias=head.bias, temperature=self.temperature
+            hidden,
+            head.weight,
+            tokens,
+            mask,
+            bias=head.bias,
+            temperature=self.temperature,
+            softcap=getattr(config, "final_logit_softcapping", None),
         )
 
 

@@ -56,12 +56,37 @@ class Step(torch.nn.Module):
             )
             loss.set_keys(mask=MASK, tokens="action", old_log_prob="action_log_prob")
             return loss(data.copy().set("logits", logits), normalizer=normalizer).to_dict()
+        if self.kind == "packed":
+            return self.packed(data.copy().set("logits", logits))
         if self.kind == "aggregate":
             return {"loss_": safe.aggregate(x, mask, self.option, group=self.group)}
         result = getattr(safe, self.kind)(x, mask, group=self.group)
         if self.kind == "masked_normalize":
             result = safe.masked_mean(result * data["advantage"][..., 0], mask, group=self.group)
         return {"loss_": result}
+
+    def packed(self, data):
+        """A rank packs its rows into one. The single process keeps them as they are."""
+        objective, mode, level = self.option.split()
+        advantage = data["observation"][..., 0].nan_to_num().sum(-1)
+        data = data.select("logits", "action", "action_log_prob", MASK)
+        data["sampler_log_prob"] = 1.3 * data["action_log_prob"] + 0.2
+        data["sampler_mask"] = data["action"] != 1
+        if self.group is not None:
+            data["segment_ids"] = torch.arange(ROWS)[:, None].expand(ROWS, STEPS)
+            data = data.reshape(1, -1)
+            advantage = advantage[data["segment_ids"]]
+        data.batch_size = data.shape[:1]
+        options = {"sampler_correction": "mask", "sampler_bounds": (0, 1.4), "sampler_level": level}
+        options |= {"objective": objective, "aggregation": mode, "group": self.group}
+        loss = safe.TokenPPOLoss(normalize_advantage="sequence", **options)
+        loss.set_keys(mask=MASK, tokens="action", old_log_prob="action_log_prob")
+        out = loss(data.set("advantage", advantage)).to_dict()
+        ids = data.get("segment_ids", None)
+        x = data["logits"][..., 0]
+        return out | {
+            "loss_": safe.aggregate(x, data[MASK], mode, segment_ids=ids, group=self.group)
+        }
 
 
 MODES = ("token_mean", "sequence_mean", "sequence_sum")
@@ -70,6 +95,8 @@ CASES += [f"aggregate {mode}" for mode in MODES]
 CASES += [
     f"TokenPPOLoss {objective} {mode}" for objective in ("ppo", "gspo", "cispo") for mode in MODES
 ]
+CASES += ["packed ppo token_mean token", "packed gspo sequence_mean sequence"]
+CASES += ["packed cispo sequence_sum sequence"]
 CASES += ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss", "accumulation"] + (
     [] if IS_OLD else ["MAPPOLoss"]
 )

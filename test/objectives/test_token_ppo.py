@@ -1,4 +1,6 @@
 import itertools
+import math
+import pickle
 
 import pytest
 import torch
@@ -191,6 +193,14 @@ def test_cispo_without_a_lower_bound():
         {"clip_epsilon": -0.1},
         {"clip_epsilon": (0.1, 0.2, 0.3)},
         {"dual_clip": 0.5},
+        {"normalize_advantage": "segment"},
+        {"sampler_correction": "clip"},
+        {"sampler_level": "row"},
+        {"sampler_bounds": 2},
+        {"sampler_bounds": (2, 0.5)},
+        {"sampler_bounds": (-1, 2)},
+        {"sampler_bounds": (0, NAN)},
+        {"fill": "ones"},
         {"dual_clip": 3, "objective": "cispo"},
     ],
     ids=str,
@@ -261,3 +271,254 @@ def test_the_rollouts_logits_do_not_stand_in_for_a_live_log_prob():
 def test_a_single_token_without_dimensions():
     entries = {"log_prob": -1.0, "old_log_prob": -1.5, "mask": True, "advantage": 1.0}
     close(TokenPPOLoss()(TensorDict(entries))["kl_approx"], -0.5)
+
+
+def test_gspo_clips_a_sequence_that_the_old_policy_ruled_out():
+    log_prob = torch.tensor([[-1.0, -1]], requires_grad=True)
+    entries = {"log_prob": log_prob, "old_log_prob": [[-math.inf, -1]], "mask": [[True, True]]}
+    data = TensorDict({k: torch.as_tensor(v) for k, v in entries.items()}, [1])
+    out = TokenPPOLoss(objective="gspo")(data.set("advantage", torch.ones(1)))
+    close(out["loss_objective"], -1.2)
+    assert not gradient(out, log_prob).any()
+
+
+def packed(data):
+    """Three sequences to a row, under ids that come back, and with others under the mask."""
+    data = data.copy()
+    data["advantage"] = data["advantage"].reshape(9, -1).expand(9, 5)
+    ids = (torch.arange(9) % 2)[:, None].expand(9, 5)
+    data["segment_ids"] = ids.where(data["mask"] != 0, torch.randint(-1, 3, (9, 5)))
+    return TensorDict({k: x.reshape(3, 15, *x.shape[2:]) for k, x in data.items()}, [3])
+
+
+@every_case
+@pytest.mark.parametrize("is_soft", [False, True])
+@pytest.mark.parametrize(
+    ("advantage_shape", "normalize", "sampler"),
+    [
+        ((9,), False, {"sampler_correction": "truncate"}),
+        ((9,), "sequence", {"sampler_correction": "truncate", "sampler_level": "sequence"}),
+        ((9, 5), True, {"sampler_correction": "mask", "sampler_level": "sequence"}),
+        ((9, 5), "sequence", {}),
+    ],
+)
+def test_packed_equals_padded(options, is_soft, advantage_shape, normalize, sampler):
+    data = completions(advantage_shape).set("sampler_mask", torch.rand(9, 5) < 0.8)
+    data["mask"][[0, 5], [2, 0]] = False  # a tool's output, and a prompt
+    if is_soft:
+        data["mask"] = data["mask"] * (0.1 + torch.rand(9, 5))
+    loss = TokenPPOLoss(normalize_advantage=normalize, **options, **sampler)
+    found, expected = loss(packed(data)), loss(data)
+    assert set(found.keys()) == set(loss.out_keys)
+    torch.testing.assert_close(found.to_dict(), expected.to_dict(), rtol=1e-10, atol=1e-10)
+    close(gradient(found, data["logits"]), gradient(expected, data["logits"]), 1e-10)
+
+
+@pytest.mark.parametrize("is_for_each_row", [False, True])
+def test_a_packed_batch_is_normalised_over_its_sequences(is_for_each_row):
+    data = completions()
+    if is_for_each_row:
+        data["advantage"] = data["advantage"][:3].repeat_interleave(3)
+    data["mask"] = data["mask"] * torch.rand(9, 5)
+    rows = packed(data)
+    if is_for_each_row:
+        rows["advantage"] = rows["advantage"][:, 0]
+    found = TokenPPOLoss(normalize_advantage=is_for_each_row or "sequence")(rows)
+    counted = data["advantage"][data["mask"].any(-1)]
+    data["advantage"] = (data["advantage"] - counted.mean()) / counted.std()
+    close(found["loss_objective"], TokenPPOLoss()(data)["loss_objective"], 1e-10)
+
+
+@pytest.mark.parametrize("objective", ["ppo", "gspo", "cispo"])
+@pytest.mark.parametrize(("correction", "level"), [("mask", "token"), ("truncate", "sequence")])
+def test_poison_in_a_packed_and_corrected_batch(objective, correction, level):
+    options = {"sampler_correction": correction, "sampler_level": level, "objective": objective}
+    loss = TokenPPOLoss(normalize_advantage="sequence", aggregation="sequence_mean", **options)
+    data = packed(completions().set("sampler_mask", (torch.rand(9, 5) < 0.8).double()))
+    assert_no_leak(loss, data, "mask")
+    sampled = data.select("sampler_mask", "sampler_log_prob")
+    assert_no_leak(lambda entries: loss(data.copy().update(entries)), sampled, "sampler_mask")
+    assert_no_nan_in_backward(loss, data, data["mask"])
+    out = loss(data.set("mask", torch.zeros(3, 15)))
+    assert not any(out.values())
+
+
+def weights_and_metrics(ratios, correction, level="token", **entries):
+    """On policy and with advantages of -1, the gradient of the summed loss is the weight."""
+    old = -torch.ones(1, len(ratios))
+    data = {"log_prob": old.clone().requires_grad_(), "old_log_prob": old, "advantage": old}
+    data |= {"sampler_log_prob": old - torch.tensor(ratios).log(), "mask": old < 0}
+    data = TensorDict(data | {k: torch.tensor([v]) for k, v in entries.items()}, [1])
+    data["sampler_log_prob"].requires_grad_()
+    loss = TokenPPOLoss(sampler_correction=correction, sampler_bounds=(0.5, 2), sampler_level=level)
+    out = loss(data, normalizer=1)
+    out["loss_objective"].backward()
+    assert data["sampler_log_prob"].grad is None
+    return data["log_prob"].grad[0], out
+
+
+@pytest.mark.parametrize(
+    ("correction", "expected"), [("truncate", [1, 2, 0.5]), ("mask", [1, 0, 0])]
+)
+def test_sampler_weights_for_each_token(correction, expected):
+    weights, out = weights_and_metrics([NAN, 4, 0.25], correction, sampler_mask=[False, True, True])
+    close(weights, expected)
+    close(out["mult_prob_error"], 4)
+    close(out["sampler_ratio"], 2.125)
+    close(out["sampler_cut_fraction"], 1)
+
+
+@pytest.mark.parametrize(("correction", "cut"), [("truncate", 2), ("mask", 0)])
+def test_sampler_weights_for_each_sequence(correction, cut):
+    entries = {"sampler_mask": [1, 0, 1, 1, 1, 1], "segment_ids": [0, 0, 0, 1, 1, 1]}
+    entries["mask"] = [1, 1, 0.5, 1, 0, 1]  # a weight is no exponent
+    weights, out = weights_and_metrics(
+        [6, NAN, 0.25, 1.5, 9, 1.5], correction, "sequence", **entries
+    )
+    close(weights, [1.5, 1, 0.75, cut, 0, cut])
+    close(out["sampler_ratio"], (1.5 * 1.5 + 2 * 2.25) / 3.5)
+    close(out["sampler_cut_fraction"], 2 / 3.5)
+
+
+@pytest.mark.parametrize("correction", ["truncate", "mask"])
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_a_nan_from_the_sampler_shows(correction, level):
+    assert weights_and_metrics([NAN, 1], correction, level)[1]["loss_objective"].isnan()
+
+
+@pytest.mark.parametrize("options", OBJECTIVES, ids=str)
+def test_the_sampler_weights_the_objective_alone(options):
+    data = completions((9, 5))
+    found = TokenPPOLoss(sampler_correction="truncate", **options, **COMMON)(data)
+    data["advantage"] *= (data["old_log_prob"] - data["sampler_log_prob"]).exp().clamp_max(2)
+    expected = by_the_papers(data, aggregation="token_mean", **options)
+    for name in expected:
+        close(found[name], expected[name], 1e-10)
+    close(gradient(found, data["logits"]), gradient(expected, data["logits"]), 1e-10)
+
+
+@pytest.mark.parametrize("objective", ["ppo", "gspo", "cispo"])
+@pytest.mark.parametrize("old", [-3000.0, -math.inf])
+def test_a_weight_of_0_holds_against_an_overflowed_ratio(objective, old):
+    data = completions().update(
+        {"old_log_prob": torch.full((9, 5), old), "advantage": -torch.ones(9)}
+    )
+    out = TokenPPOLoss(objective=objective, sampler_correction="mask", sampler_bounds=(0.5, 2))(
+        data
+    )
+    assert out["loss_objective"] == 0
+    assert not gradient(out, data["logits"]).any()
+
+
+def test_bad_entries_for_packing_and_the_sampler():
+    data, loss = completions(), TokenPPOLoss(sampler_correction="mask")
+    with pytest.raises(KeyError, match="`sampler_log_prob` entry"):
+        loss(data.exclude("sampler_log_prob"))
+    for key in ("segment_ids", "sampler_mask"):
+        with pytest.raises(ValueError, match=f"`{key}` has shape"):
+            loss(data.copy().set(key, data["tokens"][:, 1:]))
+    with pytest.raises(TypeError, match="`segment_ids` must have an integer dtype"):
+        loss(data.copy().set("segment_ids", torch.zeros(9, 5)))
+    with pytest.raises(RuntimeError, match="`sampler_mask` holds a negative"):
+        loss(data.cpu().set("sampler_mask", -torch.ones(9, 5, device="cpu")))
+
+
+def test_masks_and_ids_may_be_overwritten_before_backward():
+    data = completions().set("sampler_mask", torch.rand(9, 5) < 0.8)
+    options = {"sampler_correction": "truncate", "sampler_level": "sequence"}
+    loss = TokenPPOLoss(objective="gspo", aggregation="sequence_mean", **options)
+    expected = gradient(loss(data), data["logits"])
+    rows = packed(data.set("mask", data["mask"].double()))
+    out = loss(rows)
+    rows.select("mask", "sampler_mask", "segment_ids").zero_()
+    close(gradient(out, data["logits"]), expected, 1e-10)
+
+
+class Attention(torch.nn.Module):
+    """NaN where the attention mask is all zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(7, 7)
+
+    def forward(self, tokens, attention):
+        x = self.table(tokens)
+        return (x @ x.mT).masked_fill(attention[:, None] == 0, -math.inf).softmax(-1) @ x
+
+
+def attending(**options):
+    data = completions().exclude("logits").set("attention", torch.ones(9, 5, dtype=torch.long))
+    actor = TensorDictModule(Attention(), ["tokens", "attention"], ["logits"])
+    return data, TokenPPOLoss(actor, **options), actor.module.table.weight
+
+
+def test_the_actor_never_sees_a_padded_row():
+    data, loss, weight = attending()
+    expected = loss(data[2:])
+    data["collector", "mask"] = torch.arange(9) >= 2
+    data["attention"][:2] = 0
+    found = loss(data)
+    torch.testing.assert_close(found.to_dict(), expected.to_dict())
+    close(gradient(found, weight), gradient(expected, weight), 1e-10)
+    assert not data["attention"][:2].any()
+    assert_no_leak(loss, data, ("collector", "mask"))
+    data["collector", "mask"].zero_()
+    assert not gradient(loss(data), weight).any()
+
+
+@pytest.mark.parametrize("batch_size", [(9,), (9, 5)])
+@pytest.mark.parametrize("fill", ["zeros", "copy"])
+def test_a_masked_token_in_a_row_that_counts_stays_context(batch_size, fill):
+    data, seen = completions((9, 5)), []
+    logits, data.batch_size = data.pop("logits"), batch_size
+    actor = TensorDictModule(
+        lambda tokens, _: seen.append(tokens) or logits, ["tokens", "valid"], ["logits"]
+    )
+    expected = TokenPPOLoss()(data.copy().set("logits", logits))
+    data.update({"valid": data["mask"], "mask": torch.ones(9, 5, dtype=torch.bool)})
+    found = TokenPPOLoss(actor, loss_mask_key="valid", fill=fill)(data)
+    torch.testing.assert_close(found.to_dict(), expected.to_dict())
+    data["tokens"][3] = data["tokens"][0] * (fill == "copy")  # the one row with no token
+    assert torch.equal(seen[0], data["tokens"])
+
+
+def test_the_actor_may_write_the_masks_and_the_old_log_probs():
+    data = completions().set("valid", torch.arange(9) < 6)
+    expected = TokenPPOLoss()(data[:6]).to_dict()
+    for key in ("valid", "mask", "old_log_prob"):
+        actor = TensorDictModule(
+            lambda _, key=key: (data["logits"], data[key]), ["tokens"], ["logits", key]
+        )
+        found = TokenPPOLoss(actor, loss_mask_key="valid")(data.exclude(key))
+        torch.testing.assert_close(found.to_dict(), expected)
+
+
+def test_a_weight_in_a_padded_row_is_not_read():
+    data = completions().update(
+        {"weight": torch.rand(9), ("collector", "mask"): torch.arange(9) < 6}
+    )
+    assert_no_leak(TokenPPOLoss(loss_mask_key=["auto", "weight"]), data, ("collector", "mask"))
+
+
+@pytest.mark.parametrize("selected", [("loss_objective",), ("entropy", "sampler_ratio")])
+def test_select_out_keys(selected):
+    data, loss = completions(), TokenPPOLoss(entropy_coeff=0.1, sampler_correction="mask")
+    everything, listed = loss(data).to_dict(), loss.out_keys
+    assert everything.keys() == {*listed, "kl"}  # which has no coefficient, and needs its entry
+    assert loss.select_out_keys(*selected).out_keys == list(selected)
+    torch.testing.assert_close(loss(data).to_dict(), {key: everything[key] for key in selected})
+    by_keyword = loss(**data.to_dict())
+    close(by_keyword if len(selected) == 1 else by_keyword[0], everything[selected[0]])
+    assert loss.reset_out_keys().out_keys == listed
+    torch.testing.assert_close(loss(data).to_dict(), everything)
+
+
+def test_a_pickle_without_the_newer_options():
+    data, loss, _ = attending(kl_coeff=0.1)
+    data["collector", "mask"] = torch.arange(9) >= 2
+    older = pickle.loads(pickle.dumps(loss))
+    for name in ("sampler_correction", "sampler_bounds", "sampler_level", "_fill"):
+        del vars(older)[name]
+    del vars(older.tensor_keys)["segment_ids"], vars(older.tensor_keys)["sampler_mask"]
+    assert (older.in_keys, older.out_keys, older.fill) == (loss.in_keys, loss.out_keys, loss.fill)
+    torch.testing.assert_close(older(data).to_dict(), loss(data).to_dict())

@@ -80,8 +80,9 @@ class TokenBatch:
         """The tokens that count and have a log-prob from the sampler."""
         if not self.has("sampler_mask"):
             return self.mask
-        scored = self.mask.clear(self._mask_entry("sampler_mask"))
-        return replace(self.mask, keep=as_bool(scored, "sampler_mask"))
+        scored = Mask(as_bool(self.mask.clear(self._mask_entry("sampler_mask")), "sampler_mask"))
+        weight = None if self.mask.weight is None else scored.clear(self.mask.weight)
+        return Mask(scored.keep, weight, self.mask.group)
 
     def _entry(self, name: str) -> Tensor:
         return require(self._data, getattr(self._keys, name), name)
