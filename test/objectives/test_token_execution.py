@@ -1,4 +1,4 @@
-"""Packed rows, `token_gae`, the sampler correction and the fill, under `test_execution`'s checks."""
+"""Packed rows, `token_gae`, the sampler correction and the fill, compiled and on any device."""
 
 import torch
 from tensordict import TensorDict

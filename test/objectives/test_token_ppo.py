@@ -509,6 +509,8 @@ def test_select_out_keys(selected):
     torch.testing.assert_close(loss(data).to_dict(), {key: everything[key] for key in selected})
     by_keyword = loss(**data.to_dict())
     close(by_keyword if len(selected) == 1 else by_keyword[0], everything[selected[0]])
+    with pytest.raises(ValueError, match="`out_keys` must be one of"):
+        loss.select_out_keys("loss_kl")
     assert loss.reset_out_keys().out_keys == listed
     torch.testing.assert_close(loss(data).to_dict(), everything)
 

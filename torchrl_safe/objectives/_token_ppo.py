@@ -105,7 +105,7 @@ class TokenPPOLoss(MaskOptions, LossModule):
     sampler_bounds: tuple[float, float] = (0.0, 2.0)
     sampler_level = "token"
     _fill = "copy"
-    _out_keys: list[str] | None = None
+    _selected: tuple[str, ...] | None = None
 
     def __init__(
         self,
@@ -177,20 +177,29 @@ class TokenPPOLoss(MaskOptions, LossModule):
 
     @property
     def out_keys(self) -> list[str]:
-        return self._all_out_keys() if self._out_keys is None else self._out_keys
+        return self.out_keys_source if self._selected is None else list(self._selected)
 
-    @out_keys.setter
-    def out_keys(self, keys: list[str]) -> None:
-        # After `reset_out_keys` they follow the coefficients again.
-        self._out_keys = None if keys == self._all_out_keys() else keys
-
-    def _all_out_keys(self) -> list[str]:
+    @property
+    def out_keys_source(self) -> list[str]:
         keys = ["loss_objective"]
         keys += ["loss_kl", "kl"] if self.kl_coeff else []
         keys += ["loss_entropy", "entropy"] if self.entropy_coeff else []
         keys += ["probs_ratio", "probs_ratio_clamped", "clip_fraction"]
         keys += ["kl_approx", "mult_prob_error"]
         return keys + (["sampler_ratio", "sampler_cut_fraction"] if self.sampler_correction else [])
+
+    def select_out_keys(self, *out_keys: str) -> TokenPPOLoss:
+        """Return only these outputs."""
+        # tensordict's hook keeps an output that is also an input, and in 0.11 needs every input.
+        for key in out_keys:
+            check_choice("out_keys", key, self.out_keys)
+        self._selected = out_keys
+        return self
+
+    def reset_out_keys(self) -> TokenPPOLoss:
+        """Return every output again."""
+        self._selected = None
+        return self
 
     @dispatch
     def forward(
@@ -216,8 +225,7 @@ class TokenPPOLoss(MaskOptions, LossModule):
         for name, loss in losses.items():
             losses[name] = aggregate_under(batch.sequences, loss, self.aggregation, normalizer)
         out = TensorDict(losses | batch.mask.means(metrics) | sampler_metrics, [])
-        # tensordict's own selection would keep `entropy`, which is also an input.
-        return out if self._out_keys is None else out.select(*self._out_keys)
+        return out if self._selected is None else out.select(*self._selected)
 
     def _gain(
         self, batch: TokenBatch, log_prob: Tensor, old: Tensor, log_weight: Tensor | None
