@@ -4,17 +4,23 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
+import operator
+import pickle
 import random
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
+from tensordict.nn import TensorDictModule
 from torch.utils.checkpoint import checkpoint
 
 import torchrl_safe as safe
 from support import MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
-from torchrl_safe.testing import assert_no_leak, find_leaks
+from torchrl_safe.testing import Leak, assert_no_leak, find_leaks
 
 
 @pytest.fixture
@@ -260,3 +266,275 @@ def test_named_containers(inputs, box):
 def test_a_lazy_stack_raises_no_false_alarm():
     loss, data = ppo(safe)
     assert_no_leak(loss, lazy_stack([data, data.clone()]), MASK)
+
+
+def reached(fn, inputs, mask_key="mask"):
+    return {(leak.input, leak.reached) for leak in find_leaks(fn, inputs, mask_key)}
+
+
+def test_a_leak_pickles_under_its_public_name():
+    stored = (  # by version 0.1.0
+        b"ccopy_reg\n_reconstructor\n(ctorchrl_safe.testing\nLeak\nc__builtin__\nobject\nNtR"
+        b"(dVinput\nVx\nsVvalue\nF1.5\nsVreached\nVthe output\nsb."
+    )
+    leak = Leak("x", 1.5, "the output")
+    assert pickle.loads(stored) == leak
+    assert b"torchrl_safe.testing\nLeak" in pickle.dumps(leak, 0)
+
+
+class Tracker:
+    def __init__(self, start, update):
+        super().__init__()
+        self.mean, self.update = copy.deepcopy(start), update
+
+    def __call__(self, d, masked=False):
+        x = d["x"].where(d["mask"][:, None], 0)
+        self.update(self, (x if masked else d["x"]).mean(0))
+        return x
+
+
+class TrackingModule(Tracker, torch.nn.Module):
+    pass
+
+
+STATES = {
+    "in place": (torch.zeros(5), lambda m, x: m.mean.lerp_(x.detach(), 0.1)),
+    "with a graph": (torch.zeros(5), lambda m, x: m.mean.add_(x)),
+    "rebound": (torch.zeros(5), lambda m, x: setattr(m, "mean", m.mean + x)),
+    "first set": (None, lambda m, x: setattr(m, "mean", x)),
+    "number": (0.0, lambda m, x: setattr(m, "mean", m.mean + x[0].item())),
+    "array": (np.zeros(5), lambda m, x: np.add(m.mean, x.detach().numpy(), out=m.mean)),
+    "list": ([], lambda m, x: m.mean.append(x)),
+    "deque": (collections.deque([0.0], 1), lambda m, x: m.mean.append(x[0].item())),
+    "dict": ({"x": [torch.zeros(5)]}, lambda m, x: m.mean["x"][0].add_(x.detach())),
+    "object": (SimpleNamespace(x=0), lambda m, x: setattr(m.mean, "x", x)),
+    "tensordict": (TensorDict(x=torch.zeros(5)), lambda m, x: m.mean.set("y", x)),
+}
+
+
+@pytest.mark.parametrize("owner", [TrackingModule, Tracker])
+@pytest.mark.parametrize("kind", STATES)
+def test_plain_attributes_are_watched_and_restored(inputs, owner, kind):
+    tracker = owner(*STATES[kind])
+    for fn in (tracker, lambda d: tracker(d)):
+        places = [place for _, place in reached(fn, inputs)]
+        assert places
+        assert all(re.match(r"state '(tracker\.)?mean", place) for place in places)
+        assert repr(tracker.mean) == repr(STATES[kind][0])
+    assert_no_leak(functools.partial(tracker, masked=True), inputs, "mask")
+
+
+LAST = 0.0
+
+
+def test_the_variables_of_a_function_are_watched_and_restored(inputs):
+    total, last = torch.zeros(()), 0.0
+
+    def fn(d):
+        global LAST
+        nonlocal last
+        last = LAST = total.add_(d["x"].detach().sum()).item()
+        return 0
+
+    assert reached(fn, inputs) == {("x", f"state '{name}'") for name in ("total", "last", "LAST")}
+    assert total == last == LAST == 0
+
+
+def test_an_optimiser_is_put_back(inputs):
+    net = mlp(1)
+    optimizer = torch.optim.Adam(net.parameters())
+
+    def train(d):
+        loss = net(d["x"][d["mask"]]).sum()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    assert_no_leak(train, inputs, "mask")
+    assert not optimizer.state
+
+
+def test_state_that_never_repeats_is_named_and_passed_over(inputs):
+    clock = itertools.count()
+    timer = TrackingModule(0, lambda m, x: setattr(m, "mean", next(clock)))
+    with pytest.warns(UserWarning, match="Not audited: state 'mean'"):
+        assert_no_leak(timer, inputs, "mask")
+
+
+WRITES = {
+    "new": lambda d, x: operator.setitem(d, "td_error", x),
+    "replaced": lambda d, x: operator.setitem(d, "priority", x),
+    "in place": lambda d, x: d["priority"].copy_(x),
+}
+
+
+@pytest.mark.parametrize("container", [dict, lambda d: TensorDict(d, [4])])
+@pytest.mark.parametrize("returns", [0, None])
+@pytest.mark.parametrize("kind", WRITES)
+def test_what_a_function_writes_is_compared(inputs, container, returns, kind):
+    def fn(d, masked=False):
+        x = d["x"].detach().sum(-1)
+        WRITES[kind](d, x.where(d["mask"], 0) if masked else x)
+        return returns
+
+    inputs = container(inputs | {"priority": torch.ones(4)})
+    ((source, place),) = reached(fn, inputs)
+    assert source == "x"
+    assert place.endswith("'td_error'" if kind == "new" else "'priority'")
+    assert_no_leak(functools.partial(fn, masked=True), inputs, "mask")
+
+
+def test_an_input_that_is_normalised_in_place(inputs):
+    def fn(d):
+        d["x"].sub_(d["x"].mean())
+        return 0
+
+    assert reached(fn, inputs) == {("x", "input 'x'")}
+
+
+@tensorclass
+class Report:
+    metric: object
+
+
+WRAPPERS = {
+    "number": lambda x: TensorDict().set_non_tensor("metric", x),
+    "nested": lambda x: TensorDict(log=TensorDict().set_non_tensor("metric", {"a": [x]})),
+    "array": lambda x: TensorDict().set_non_tensor("metric", np.array([x, None])),
+    "stack": lambda x: lazy_stack([TensorDict().set_non_tensor("metric", y) for y in (0, x)]),
+    "for each row": lambda x: TensorDict({"metric": NonTensorStack("a", str(x))}, [2]),
+    "tensorclass": lambda x: Report(metric=str(x)),
+    "text": lambda x: f"mean {x}",
+    "namespace": lambda x: SimpleNamespace(metric=x),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_metric_that_is_no_tensor(inputs, kind):
+    wrap = WRAPPERS[kind]
+    assert find_leaks(lambda d: (0, wrap(d["x"].mean().item())), inputs, "mask")
+    assert not find_leaks(lambda d: (0, wrap(d["x"][d["mask"]].mean().item())), inputs, "mask")
+
+
+def test_a_metric_that_is_written_beside_other_non_tensors(inputs):
+    data = TensorDict(inputs, [4]).set_non_tensor("note", [NAN, torch.ones(())])
+    found = reached(lambda d: d.set_non_tensor("mean", d["x"].mean().item()), data)
+    assert found == {("x", "output 'mean'"), ("x", "written entry 'mean'")}
+    assert_no_leak(lambda d: d["x"][d["mask"]], data, "mask")
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shape"),
+    [
+        ([6, 4], (12,)),
+        ([6, 4], (12, 3)),
+        ([4], (6,)),
+        ([6, 4, 0], (3, 7)),
+        ([6, 4, 0], (3, 5, 2)),
+        ([6, 4, 0], (3, 12)),
+        ([6, 4, 0], (6, 3)),
+    ],
+)
+def test_an_input_of_another_shape_is_named(lengths, shape):
+    mask = torch.arange(6) < torch.tensor(lengths)[:, None]
+    inputs = {"ids": mask.long(), "mask": mask, "other": torch.ones(shape)}
+    for data in (inputs, TensorDict(inputs, [len(mask)] if shape[0] == len(mask) else [])):
+        with pytest.warns(UserWarning, match="Not audited: 'other'"):
+            find_leaks(lambda d: d["other"].mean(), data, "mask")
+
+
+@pytest.mark.parametrize("home", [(), ("collector",), ("masks",)])
+@pytest.mark.parametrize("key", [("x",), ("log_probs", "full")])
+def test_a_token_mask_beyond_the_batch_size(home, key):
+    mask_key = (*home, "mask")
+    data = TensorDict({key: torch.ones(2, 3), mask_key: torch.ones(2, 3).tril(1)}, [2])
+    assert reached(lambda d: d[key].sum(), data, mask_key) == {("/".join(key), "the output")}
+
+
+def test_what_agents_share_is_masked_only_with_all_of_them():
+    alive = torch.tensor([[True, False, True], [False] * 3])
+    agents = TensorDict({"alive": alive, "value": torch.ones(2, 3)}, [2, 3])
+    data = TensorDict({"agents": agents, "state": torch.ones(2, 3)}, [2])
+    data["views"] = torch.ones(2, 3, 4)
+
+    def sources(row):
+        keys = ["state", "views", ("agents", "value")]
+        found = reached(lambda d: [d[key][row].sum() for key in keys], data, ("agents", "alive"))
+        return {source for source, _ in found}
+
+    assert sources(0) == {"agents/value", "views"}
+    assert sources(1) == {"agents/value", "views", "state"}
+
+
+@pytest.mark.filterwarnings("error:Not audited")
+@pytest.mark.parametrize("mask_key", ["mask", ("agents", "alive")])
+def test_a_ragged_lazy_stack(mask_key):
+    keep = torch.tensor([True, False])
+    members = [TensorDict({"x": torch.ones(2, n), "alive": keep}, [2]) for n in (3, 5)]
+    members[0]["alive"] = torch.tensor([True, True])
+    data = TensorDict({"agents": lazy_stack(members, 1), "mask": keep}, [2])
+    data["steps"] = lazy_stack([TensorDict({"x": torch.ones(2)}, [2])] * 2, 1)
+
+    def total(rows):
+        return lambda d: d.set("y", d["agents"][:, 1]["x"][rows].sum().expand(2))
+
+    assert {source for source, _ in reached(total([0, 1]), data, mask_key)} == {"agents/x[1]"}
+    assert_no_leak(total([0]), data, mask_key)
+    assert (members[1]["x"] == 1).all()
+
+
+@pytest.mark.filterwarnings("error:Not audited")
+@pytest.mark.parametrize("container", [dict, lambda d: TensorDict(d, [2])])
+def test_a_jagged_input(container):
+    x = torch.nested.nested_tensor([torch.ones(2, 5), torch.ones(3, 5)], layout=torch.jagged)
+    data, net = container({"x": x, "mask": torch.tensor([True, False])}), mlp(1)
+    assert ("x", "the output") in reached(lambda d: net(d["x"]), data)
+    too_late = reached(lambda d: net(d["x"].values())[:2], data)
+    assert ("x", "the gradient of parameter 'net.0.weight'") in too_late
+    assert_no_leak(lambda d: net(d["x"].values()[:2]), data, "mask")
+
+
+@pytest.mark.parametrize("container", [dict, lambda d: TensorDict(d, [4])])
+def test_several_masks_must_all_hold(inputs, container):
+    data = container(inputs | {"fresh": torch.tensor([[0.0], [1], [1], [1]])})
+    keys = ["mask", "fresh"]
+    assert find_leaks(lambda d: d["x"][[0, 1, 3]], data, keys)
+    assert find_leaks(lambda d: d["x"][[1, 2, 3]], data, keys)
+    assert_no_leak(lambda d: d["x"][d["mask"] & d["fresh"][:, 0].bool()], data, keys)
+    for wrong in ([], ["mask", "stale"]):
+        with pytest.raises(KeyError, match="`mask_key` must name"):
+            find_leaks(sum, data, wrong)
+
+
+class Normalized(torch.nn.Linear):
+    def forward(self, x, present):
+        return super().forward(x / x.norm(dim=-1, keepdim=True))
+
+
+class Attending(torch.nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.attention = torch.nn.MultiheadAttention(1, 1, batch_first=True)
+
+    def forward(self, x, present):
+        x = x[..., None]
+        return super().forward(self.attention(x, x, x, key_padding_mask=~present)[0][..., 0])
+
+
+@pytest.mark.parametrize("network", [Normalized, Attending])
+def test_a_network_that_fails_on_zeros_is_named_with_its_remedy(network):
+    critic = TensorDictModule(network(5, 1), ["observation", "present"], ["state_value"])
+    loss = safe.ClipPPOLoss(masked_actor(safe), critic)
+    data = padded(batch(loss.actor_network).exclude("next"), [1, 1, 1, 1, 1, 0, 0, 0])
+    data["present"] = torch.ones(8, 5, dtype=torch.bool)
+    with pytest.raises(ValueError, match=r'gradient of .* fails on the zeros .* fill="copy"'):
+        assert_no_leak(loss, data, MASK)
+    loss.fill = "copy"
+    assert_no_leak(loss, data, MASK)
+
+
+def test_a_nan_that_counts_is_not_blamed_on_the_zeros(inputs):
+    inputs["x"][3] = 0
+    with pytest.raises(ValueError, match="clean run is NaN in") as raised:
+        find_leaks(lambda d: d["x"][d["mask"]].square().sqrt(), inputs, "mask")
+    assert "fill" not in str(raised.value)

@@ -1,0 +1,187 @@
+"""The audit itself: fill each input's masked positions, and compare with a clean run."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from ..data._alignment import by_row, pad_right
+from ..data._keys import Key, path
+from ..data._stand_ins import filled, made_finite
+from ._containers import agree, dense, leaves_in
+from ._positions import line_up
+from ._trial import GRADIENTS, INPUT, STATE, Trial, input_name
+
+_SHOWN_FOR_EACH_INPUT = 6
+
+
+@dataclass(frozen=True)
+class Leak:
+    """One finding of the audit.
+
+    Attributes:
+        input: The entry that was filled, with `/` between nested names.
+        value: What its masked positions were filled with.
+        reached: The output, gradient, entry or state that changed, or the error that was raised.
+    """
+
+    input: str
+    value: float
+    reached: str
+
+    def __str__(self) -> str:
+        return f"{self.value} at the masked positions of '{self.input}' reaches {self.reached}"
+
+
+def find_leaks(
+    fn: Callable[[Any], Any],
+    inputs: Mapping[Any, Any] | TensorDictBase,
+    mask_key: NestedKey | list[NestedKey],
+) -> list[Leak]:
+    """Fill the masked positions of each input in turn, and report whatever changes.
+
+    Floats are filled with NaN, ±inf, huge and ordinary values, integers with ids in and out of
+    range, and booleans with both values. Each run is compared exactly with a clean one: its
+    outputs, the gradients of all parameters and float inputs, what it writes into `inputs`, and
+    the state that it keeps: parameters, buffers and plain attributes.
+
+    Every run starts from the same random state, on copies of the inputs. Afterwards that state is
+    as it was, and so is the state that `fn` keeps.
+
+    Args:
+        fn: Called as `fn(inputs)`. It returns tensors or numbers, alone or in containers.
+        inputs: A tensordict or a dict of tensors. The mask lines up with each from the left, or
+            failing that broadcasts to it. Let `fn` close over whatever the mask does not govern.
+        mask_key: The validity mask in `inputs`, or a list of several that must all hold; 0 means
+            masked.
+
+    Raises:
+        ValueError: If the audit could prove nothing: no position is masked, two clean runs
+            differ, or a clean run is NaN and no leak explains it. If a network that fails on zeros
+            is the cause, the message says so.
+    """
+    if torch.is_inference_mode_enabled():
+        raise ValueError("The audit needs gradients. Call it outside torch.inference_mode().")
+    mask_keys = [path(key) for key in (mask_key if isinstance(mask_key, list) else [mask_key])]
+    given = leaves_in(inputs)
+    masks = {key for key, leaf in given.items() if leaf.key in mask_keys}
+    keeps = line_up(inputs, given, mask_keys)
+    clean = {key: leaf.tensor for key, leaf in given.items()}
+    for key, keep in keeps.items():  # NaN that is there already would hide the effect of any other
+        if clean[key].is_floating_point():
+            clean[key] = by_row(partial(made_finite, fill="zeros"), clean[key], keep)
+    trial = Trial(fn, inputs, clean, masks)
+    expected = trial.run({})
+    unsteady = _unsteady_state(expected, trial.run({}))
+
+    leaks = []
+    for key, keep in keeps.items():
+        for value in _poisons(clean[key]):
+            poisoned = _fill(clean[key], keep, value)
+            try:
+                runs = expected, trial.run({key: poisoned})
+                reached = _differences(*(_without_poison(run, key, keep) for run in runs))
+            except Exception as error:  # a crash on masked data is a leak too
+                reached = [f"an error ({type(error).__name__}: {str(error)[:200]})"]
+            leaks += [Leak("/".join(key), value, at) for at in reached if at not in unsteady]
+    if not leaks:
+        _check_not_blind(trial, expected, keeps, masks)
+    return leaks
+
+
+def assert_no_leak(
+    fn: Callable[[Any], Any],
+    inputs: Mapping[Any, Any] | TensorDictBase,
+    mask_key: NestedKey | list[NestedKey],
+) -> None:
+    """Raise an `AssertionError` that lists what `find_leaks` finds, if it finds anything."""
+    leaks = find_leaks(fn, inputs, mask_key)
+    lines = []
+    for name in dict.fromkeys(leak.input for leak in leaks):
+        # Each place once, with the first value that reached it.
+        places = {leak.reached: leak for leak in reversed(leaks) if leak.input == name}
+        found = sorted(places.values(), key=leaks.index)
+        lines += [f"  {leak}" for leak in found[:_SHOWN_FOR_EACH_INPUT]]
+        if len(found) > _SHOWN_FOR_EACH_INPUT:
+            lines.append(f"  ... and {len(found) - _SHOWN_FOR_EACH_INPUT} more places")
+    if lines:
+        raise AssertionError("\n".join(["Masked data leaks:", *lines]))
+
+
+def _unsteady_state(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
+    """The state that differs between two clean runs, as a timer does. Nothing else may."""
+    unsteady = _differences(first, second)
+    if others := [name for name in unsteady if not name.startswith(STATE)]:
+        raise ValueError(
+            f"Two runs of `fn` on the same inputs differ in {others[0]}. "
+            "Seed its own generators, and reset any state that it keeps."
+        )
+    if unsteady:
+        warnings.warn(
+            f"Not audited: {', '.join(unsteady)}. Two runs on the same inputs differ there.",
+            stacklevel=3,
+        )
+    return unsteady
+
+
+def _check_not_blind(
+    trial: Trial, expected: dict[str, Tensor], keeps: dict[Key, Tensor], masks: set[Key]
+) -> None:
+    """Refuse a clean run whose NaN would hide a leak, and name the cause if it is the zeros."""
+    if broken := _broken_gradients(expected):
+        # With copies that count in place of the masked rows, no network is given zeros.
+        copy = partial(filled, fill="copy")
+        unmasked = {key: by_row(copy, trial.clean[key], keep) for key, keep in keeps.items()}
+        unmasked |= {key: torch.ones_like(trial.clean[key]) for key in masks}
+        if trial.works_with(unmasked, trial.differentiated) and not _broken_gradients(
+            trial.run(unmasked)
+        ):
+            raise ValueError(
+                f"The clean run is NaN or infinite in {broken[0]}, and only while rows are masked. "
+                "Most likely a network fails on the zeros that stand in for them, as x / x.norm() "
+                'does, or attention with every key masked. Pass fill="copy" to the loss or '
+                "estimator; in your own code, fill those rows with a copy of one that counts."
+            )
+    for name, x in expected.items():
+        if not name.startswith((STATE, INPUT)) and dense(x).isnan().any():
+            raise ValueError(
+                f"The clean run is NaN in {name}, which hides any leak. Fix that first."
+            )
+
+
+def _broken_gradients(results: dict[str, Tensor]) -> list[str]:
+    gradients = {name: x for name, x in results.items() if name.startswith(GRADIENTS)}
+    return [name for name, x in gradients.items() if not dense(x).isfinite().all()]
+
+
+def _fill(x: Tensor, keep: Tensor, value: float) -> Tensor:
+    return by_row(lambda x, keep: x.masked_fill(~pad_right(keep, x.ndim), value), x, keep)
+
+
+def _without_poison(results: dict[str, Tensor], key: Key, keep: Tensor) -> dict[str, Tensor]:
+    """What stays where it was put has not leaked."""
+    name = input_name(key)
+    return results | {name: _fill(results[name], keep, 0)} if name in results else results
+
+
+def _poisons(x: Tensor) -> tuple[float, ...]:
+    if x.dtype == torch.bool:
+        return (True, False)
+    if x.is_floating_point():
+        huge = min(1e30, torch.finfo(x.dtype).max)
+        return (math.nan, math.inf, -math.inf, huge, -huge, 0.0, 1.5, -1.5)
+    limits = torch.iinfo(x.dtype)
+    return (min(limits.max, 2**31 - 1), max(limits.min, -100), 0, 1)
+
+
+def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
+    return [name for name in expected | found if not agree(expected.get(name), found.get(name))]
