@@ -1,8 +1,8 @@
-"""A BenchMARL experiment: on Level-Based Foraging, with its action masks, or on a VMAS task."""
+"""A BenchMARL experiment: with action masks (Foraging), agents that die (zombies), or on VMAS."""
 
 import tempfile
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from benchmarl import algorithms
@@ -10,20 +10,19 @@ from benchmarl.environments import TaskClass, VmasTask
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 from tensordict import TensorDictBase
-from torchrl.data import Composite
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import ExplorationType, MarlGroupMapType, set_exploration_type
 
+from benchmarl_tasks import ForagingTask, ZombiesTask
 from shared.checkpoints import Replay, load_weights
-from shared.envs import ForagingBatch
 from shared.run import Report, RunSettings, finite_total, parse
 from torchrl_safe import benchmarl as safe
 
 
 @dataclass(kw_only=True)
 class Settings(RunSettings):
-    algorithm: Literal["mappo", "ippo", "masac", "isac"] = "mappo"
+    algorithm: Literal["mappo", "ippo", "masac", "isac", "iql", "vdn", "qmix"] = "mappo"
     env: str = "Foraging-5x5-2p-1f-v3"
-    """A Level-Based Foraging id, or the name of a VMAS task such as navigation."""
+    """A Level-Based Foraging id, zombies, or the name of a VMAS task such as navigation."""
     frames: int = 45_000
     envs: int = 30
     frames_per_batch: int = 3000
@@ -32,56 +31,20 @@ class Settings(RunSettings):
     hidden: tuple[int, ...] = (64, 64)
 
 
-class ForagingTask(TaskClass):
-    """Tells BenchMARL where the foraging environment keeps its entries."""
+ZOMBIES = Settings(env="zombies", frames=15_000, envs=5, frames_per_batch=1500, gamma=0.97)
 
-    def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int, device: str) -> Any:
-        return lambda: ForagingBatch(self.name, num_envs, seed, device)
 
-    def _agent_spec(self, env: EnvBase, key: str) -> Composite:
-        agents = env.observation_spec_unbatched["agents"]
-        return Composite(agents=Composite({key: agents[key]}, shape=agents.shape))
-
-    def observation_spec(self, env: EnvBase) -> Composite:
-        return self._agent_spec(env, "observation")
-
-    def action_mask_spec(self, env: EnvBase) -> Composite:
-        return self._agent_spec(env, "action_mask")
-
-    def action_spec(self, env: EnvBase) -> Composite:
-        return env.full_action_spec_unbatched
-
-    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
-        return {
-            "agents": [
-                f"agent_{index}" for index in range(env.full_action_spec["agents"].shape[-1])
-            ]
-        }
-
-    def state_spec(self, env: EnvBase) -> None:
-        return None
-
-    info_spec = state_spec
-
-    def max_steps(self, env: EnvBase) -> int:
-        return 50
-
-    def supports_discrete_actions(self) -> bool:
-        return True
-
-    def supports_continuous_actions(self) -> bool:
-        return False
-
-    def has_render(self, env: EnvBase) -> bool:
-        return False
-
-    @staticmethod
-    def env_name() -> str:
-        return "foraging"
+def task_named(name: str) -> TaskClass:
+    if name.startswith("Foraging"):
+        return ForagingTask(name, {})
+    if name == "zombies":
+        game = {"max_cycles": 150, "spawn_delay": 5, "max_arrows": 4, "line_death": True}
+        return ZombiesTask(name, game | {"group_map": MarlGroupMapType.ALL_IN_ONE_GROUP})
+    return VmasTask[name.upper()].get_from_yaml()
 
 
 def with_team_return(batch: TensorDictBase) -> TensorDictBase:
-    """VMAS keeps a return for each agent; their mean is the team's."""
+    """VMAS and PettingZoo keep a return for each agent; their mean is the team's."""
     each = batch.get(("next", "agents", "episode_reward"), None)
     return batch if each is None else batch.copy().set(("next", "episode_return"), each.mean(-2))
 
@@ -95,7 +58,8 @@ class Recorder(Callback):
         self.report.record(with_team_return(batch))
 
     def on_train_end(self, training_td: TensorDictBase, group: str) -> None:
-        finite_total(training_td.mean())
+        losses = training_td.mean()
+        finite_total(losses.rename_key_("loss", "loss_q") if "loss" in losses else losses)
         self.report.end_batch(self.experiment.losses["agents"], training_td)
 
 
@@ -103,8 +67,10 @@ def build(settings: Settings, folder: str) -> Experiment:
     name = f"{settings.algorithm.capitalize()}Config"
     chosen = getattr(safe, f"Safe{name}") if settings.impl == "safe" else getattr(algorithms, name)
     algorithm = chosen.get_from_yaml()
-    if not algorithm.on_policy():
+    if settings.algorithm.endswith("sac"):
         algorithm.alpha_init = 0.01  # the returns are about 1
+    if settings.algorithm == "qmix":
+        algorithm.mixing_embed_dim = 4  # with 32, the Q-values diverge on Foraging
 
     config = ExperimentConfig.get_from_yaml()
     config.sampling_device = config.train_device = config.buffer_device = settings.device
@@ -119,23 +85,20 @@ def build(settings: Settings, folder: str) -> Experiment:
     config.prefer_continuous_actions = config.evaluation = config.create_json = False
     config.loggers, config.save_folder = [], folder
 
-    is_foraging = settings.env.startswith("Foraging")
-    task = (
-        ForagingTask(settings.env, {})
-        if is_foraging
-        else VmasTask[settings.env.upper()].get_from_yaml()
-    )
     model = MlpConfig(
         num_cells=list(settings.hidden), layer_class=torch.nn.Linear, activation_class=torch.nn.ReLU
     )
-    return Experiment(task, algorithm, model, settings.seed, config)
+    return Experiment(task_named(settings.env), algorithm, model, settings.seed, config)
 
 
 def train(experiment: Experiment, settings: Settings) -> None:
     report = Report(settings.algorithm, settings)
     for group, loss in experiment.losses.items():
         parts = {"loss": loss, "replay": Replay(experiment.replay_buffers[group])}
-        parts |= experiment.optimizers[group]
+        if "loss" in (optimizers := experiment.optimizers[group]):  # Q-learning
+            exploration = experiment.group_policies[group][-1]
+            optimizers = {"optimizer": optimizers["loss"], "exploration": exploration}
+        parts |= optimizers
         report.track(**{f"{group}/{name}": part for name, part in parts.items()})
     experiment.total_frames = report.frames
     experiment.n_iters_performed = report.frames // settings.frames_per_batch
@@ -161,4 +124,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    main(parse(Settings()))
+    main(parse(Settings(), ZOMBIES))

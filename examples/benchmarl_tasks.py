@@ -1,0 +1,89 @@
+"""Two tasks that BenchMARL lacks: one with action masks, and one in which agents die."""
+
+from typing import Any
+
+from benchmarl.environments import TaskClass
+from benchmarl.environments.pettingzoo.common import PettingZooClass
+from torchrl.data import Composite
+from torchrl.envs import DoubleToFloat, EnvBase, FlattenObservation, PettingZooWrapper
+
+from shared.envs import ForagingBatch
+
+
+class ForagingTask(TaskClass):
+    """Tells BenchMARL where the foraging environment keeps its entries."""
+
+    def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int, device: str) -> Any:
+        return lambda: ForagingBatch(self.name, num_envs, seed, device)
+
+    def _agent_spec(self, env: EnvBase, key: str) -> Composite:
+        agents = env.observation_spec_unbatched["agents"]
+        return Composite(agents=Composite({key: agents[key]}, shape=agents.shape))
+
+    def observation_spec(self, env: EnvBase) -> Composite:
+        return self._agent_spec(env, "observation")
+
+    def action_mask_spec(self, env: EnvBase) -> Composite:
+        return self._agent_spec(env, "action_mask")
+
+    def action_spec(self, env: EnvBase) -> Composite:
+        return env.full_action_spec_unbatched
+
+    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
+        return {
+            "agents": [
+                f"agent_{index}" for index in range(env.full_action_spec["agents"].shape[-1])
+            ]
+        }
+
+    def state_spec(self, env: EnvBase) -> None:
+        return None
+
+    info_spec = state_spec
+
+    def max_steps(self, env: EnvBase) -> int:
+        return 50
+
+    def supports_discrete_actions(self) -> bool:
+        return True
+
+    def supports_continuous_actions(self) -> bool:
+        return False
+
+    def has_render(self, env: EnvBase) -> bool:
+        return False
+
+    @staticmethod
+    def env_name() -> str:
+        return "foraging"
+
+
+class ZombiesTask(PettingZooClass):
+    """PettingZoo's Knights, Archers and Zombies. The config holds the game's settings."""
+
+    def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int, device: str) -> Any:
+        from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
+
+        game = dict(self.config)
+        options = {key: game.pop(key) for key in ("group_map", "return_state") if key in game}
+
+        def make() -> EnvBase:
+            env = PettingZooWrapper(
+                knights_archers_zombies.parallel_env(**game),
+                use_mask=True,  # writes each group's "mask"
+                done_on_any=False,  # the others play on after a death
+                seed=seed,
+                device=device,
+                **options,
+            )
+            tables = [key for key in env.observation_keys if key[-1] != "mask"]
+            flatten = FlattenObservation(-2, -1, in_keys=tables)
+            return env.append_transform(flatten).append_transform(DoubleToFloat(tables))
+
+        return make
+
+    def supports_discrete_actions(self) -> bool:
+        return True
+
+    def has_render(self, env: EnvBase) -> bool:
+        return False

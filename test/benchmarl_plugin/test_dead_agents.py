@@ -1,0 +1,231 @@
+"""On PettingZoo's Knights, Archers and Zombies, where whoever walks off the field dies."""
+
+import pytest
+import torch
+
+pytest.importorskip("benchmarl")
+
+from benchmarl.algorithms import EnsembleAlgorithmConfig
+from benchmarl.environments import VmasTask
+from benchmarl.experiment import Callback
+from tensordict.utils import expand_as_right
+from torchrl.data import Binary
+from torchrl.envs import MarlGroupMapType, RenameTransform, Transform
+
+from benchmarl_plugin.experiments import (
+    every_algorithm,
+    experiment,
+    loss_input,
+    ours,
+    theirs,
+    trained,
+    weights,
+)
+from benchmarl_tasks import ZombiesTask
+from support import NAN, close
+
+pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested")
+GAME = {"max_cycles": 12, "max_zombies": 1, "max_arrows": 1, "line_death": True}
+ONE_TEAM = {"group_map": MarlGroupMapType.ALL_IN_ONE_GROUP}
+
+
+class Zombies(ZombiesTask):
+    """`transforms` makes a list of them for an environment."""
+
+    def __init__(self, transforms=None, **config):
+        super().__init__("zombies", GAME | config)
+        self.transforms = transforms
+
+    def get_env_transforms(self, env):
+        return [Reckless(env.group_map), *(self.transforms(env) if self.transforms else [])]
+
+
+class Reckless(Transform):
+    """The first agent of each group backs off the field, so that short runs have deaths."""
+
+    def __init__(self, groups):
+        super().__init__()
+        self.groups = list(groups)
+
+    def _inv_call(self, step):
+        for group in self.groups:
+            step[group, "action"] = step[group, "action"].index_fill(-1, torch.tensor(0), 1)
+        return step
+
+
+class NanForTheDead(Transform):
+    """What the policy and the loss get from an environment that reports NaN for the dead."""
+
+    def __init__(self, groups):
+        super().__init__()
+        self.groups = list(groups)
+
+    def _step(self, step, later):
+        for group in self.groups:
+            agents = later[group]
+            agents["observation"] = agents["observation"].masked_fill(agents["terminated"], NAN)
+            agents["reward"] = agents["reward"].masked_fill(~step[group, "mask"][..., None], NAN)
+        return later
+
+
+def nan_for_the_dead(env):
+    return [NanForTheDead(env.group_map)]
+
+
+class PoisonTheRest(Callback):
+    """Also the entries that the policy wrote for the dead, and their flags."""
+
+    def __init__(self, groups):
+        super().__init__()
+        self.groups = groups
+
+    def on_batch_collected(self, batch):
+        for group in self.groups:
+            dead = batch[group, "mask"].reshape(batch[group].shape) == 0
+            assert dead.any()
+            for agents in (batch[group], batch["next", group]):
+                for key, x in agents.exclude("mask").items(True, True):
+                    poison = NAN if x.is_floating_point() else ~x if x.dtype == torch.bool else -99
+                    agents[key] = torch.where(expand_as_right(dead, x), poison, x)
+
+
+def zombies(algorithm, folder, transforms=None, config=ONE_TEAM, **options):
+    return experiment(
+        algorithm, folder, Zombies(transforms, **config), envs=1, frames=14, **options
+    )
+
+
+def weights_after(run, *callbacks):
+    before = weights(run)
+    trained(run, *callbacks)
+    assert not torch.equal(weights(run), before)
+    return weights(run)
+
+
+def assert_poison_changes_no_weight(algorithm, folder, **options):
+    clean = weights_after(zombies(algorithm, folder, **options))
+    run = zombies(algorithm, folder, nan_for_the_dead, **options)
+    assert torch.equal(weights_after(run, PoisonTheRest(run.group_map)), clean)
+
+
+@every_algorithm
+def test_nan_in_dead_agents_entries_changes_no_weight(name, tmp_path):
+    assert_poison_changes_no_weight(ours(name), tmp_path)
+
+
+@every_algorithm
+def test_it_ruins_benchmarls_own_run(name, tmp_path):
+    run = zombies(theirs(name), tmp_path, nan_for_the_dead)
+    if name in ("iql", "vdn", "qmix"):
+        assert weights_after(run).isnan().any()
+    else:
+        with pytest.raises(RuntimeError, match="probability tensor contains"):
+            run.run()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [
+        (ours("mappo"), {"model": "gru"}),
+        (ours("qmix"), {"model": "gru"}),
+        (ours("masac", coupled_discrete_values=False), {}),
+        (ours("masac"), {"config": {"return_state": True}}),
+        (ours("ippo"), {"collect_with_grad": True, "share_policy_params": False}),
+        (
+            EnsembleAlgorithmConfig({"archer": ours("vdn"), "knight": ours("isac")}),
+            {"config": {"num_archers": 1}},
+        ),
+    ],
+    ids=["gru mappo", "gru qmix", "decoupled", "two groups", "with grad", "ensemble"],
+)
+def test_nor_in_other_setups(algorithm, options, tmp_path):
+    assert_poison_changes_no_weight(algorithm, tmp_path, **options)
+
+
+def episode(run):
+    """The first agent dies, and the others are truncated."""
+    with torch.no_grad():
+        batch = run.test_env.rollout(99, run.policy).unsqueeze(0)
+    last = batch[0, -1]
+    assert last["agents", "mask"].tolist() == [False, True, True, True]
+    assert not last["next", "agents", "mask"].any() and not last["next", "terminated"]
+    batch["next", "agents", "reward"] = torch.randn(*batch["agents"].shape, 1)
+    return batch
+
+
+@pytest.mark.parametrize("name", ["ippo", "isac", "iql"])
+def test_the_loss_is_benchmarls_over_the_living(name, tmp_path):
+    run, stock = zombies(ours(name), tmp_path), zombies(theirs(name), tmp_path)
+    batch = episode(run)
+    found = run.losses["agents"](loss_input(run, batch))
+    data = loss_input(stock, batch)
+    stock.losses["agents"].reduction = "none"
+    expected = stock.losses["agents"](data)
+    for key in [key for key in expected.sorted_keys if key.startswith("loss")]:
+        close(found[key], expected[key][data["agents", "mask"]].mean(), 1e-5)
+
+
+@torch.no_grad()
+def test_a_team_bootstraps_from_its_survivors_even_when_truncated(tmp_path):
+    run = zombies(ours("vdn"), tmp_path)
+    batch, network = episode(run)[0], run.algorithm.get_policy_for_loss("agents")
+    now, later = (network(step.clone())["agents"] for step in (batch, batch["next"]))
+    alive, survives = now["mask"], ~later["terminated"][..., 0]
+    chosen = now["action_value"].gather(-1, batch["agents", "action"][..., None])[..., 0]
+    reward = (later["reward"][..., 0] * alive).mean(-1)
+    target = reward + run.config.gamma * (later["action_value"].amax(-1) * survives).sum(-1)
+    found = run.losses["agents"](loss_input(run, batch[None]))["loss"]
+    close(found, ((chosen * alive).sum(-1) - target).square().mean(), 1e-5)
+
+
+def test_a_group_that_is_wiped_out_does_not_bootstrap(tmp_path):
+    run = zombies(ours("qmix"), tmp_path, config={"num_archers": 1})
+    with torch.no_grad():
+        batch = run.test_env.rollout(99, run.policy).unsqueeze(0)
+    assert not batch["next", "terminated"].any()
+    has_died = batch["next", "archer", "terminated"].flatten()
+    assert torch.equal(loss_input(run, batch, "archer")["next", "terminated"].flatten(), has_died)
+    assert not loss_input(run, batch, "knight")["next", "terminated"].any()
+
+
+def renamed(env):
+    return [RenameTransform([("agents", "mask")], [("agents", "alive")])]
+
+
+def test_the_mask_can_be_renamed_or_turned_off(tmp_path):
+    usual = weights_after(zombies(ours("iql"), tmp_path))
+    named = weights_after(zombies(ours("iql", agent_mask_key="alive"), tmp_path, renamed))
+    off = weights_after(zombies(ours("iql", agent_mask_key=None), tmp_path))
+    assert torch.equal(named, usual)
+    close(off, weights_after(zombies(theirs("iql"), tmp_path)), 1e-5)
+    assert not torch.allclose(off, usual, atol=1e-3)
+
+
+@pytest.mark.parametrize("key", ["alive", "observation"])
+def test_a_name_that_is_no_mask_is_refused(key, tmp_path):
+    with pytest.raises(ValueError, match=f"`agent_mask_key` is '{key}'.*'mask': \\(4,\\)"):
+        zombies(ours("mappo", agent_mask_key=key), tmp_path)
+
+
+class FirstDiesAtOnce(Transform):
+    """A float `[agents, 1]` mask, in an environment whose end flags are the team's."""
+
+    def _reset(self, _, step):
+        return step.set(("agents", "mask"), torch.ones(*step["agents"].shape, 1))
+
+    def _step(self, step, later):
+        later["agents", "mask"] = step["agents", "mask"].index_fill(-2, torch.tensor(0), 0)
+        later["agents", "observation"][:, 0] = NAN
+        return later
+
+    def transform_observation_spec(self, spec):
+        spec["agents", "mask"] = Binary(1, (*spec["agents"].shape, 1), dtype=torch.float32)
+        return spec
+
+
+@pytest.mark.parametrize("name", ["mappo", "masac"])
+def test_continuous_actions_and_a_death_that_no_flag_marks(name, tmp_path, monkeypatch):
+    task = VmasTask.BALANCE.get_from_yaml()
+    monkeypatch.setattr(type(task), "get_env_transforms", lambda *_: [FirstDiesAtOnce()])
+    run = experiment(ours(name), tmp_path, task, frames=8, prefer_continuous_actions=True)
+    assert weights_after(run, PoisonTheRest(["agents"])).isfinite().all()

@@ -1,0 +1,50 @@
+"""BenchMARL's seven algorithms for discrete actions, with our distribution and losses.
+
+Each config goes wherever BenchMARL's own does. Importing this package also tells Hydra of them, as
+`algorithm=safe_mappo` and so on.
+"""
+
+try:
+    import benchmarl  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "torchrl_safe.benchmarl needs BenchMARL: install torchrl_safe with its [benchmarl] extra."
+    ) from error
+
+from hydra.core.config_store import ConfigStore
+
+from ._algorithms import SafeIppo, SafeIql, SafeIsac, SafeMappo, SafeMasac, SafeQmix, SafeVdn
+from ._configs import (
+    SafeIppoConfig,
+    SafeIqlConfig,
+    SafeIsacConfig,
+    SafeMappoConfig,
+    SafeMasacConfig,
+    SafeQmixConfig,
+    SafeVdnConfig,
+)
+
+__all__ = [
+    "SafeIppo",
+    "SafeIppoConfig",
+    "SafeIql",
+    "SafeIqlConfig",
+    "SafeIsac",
+    "SafeIsacConfig",
+    "SafeMappo",
+    "SafeMappoConfig",
+    "SafeMasac",
+    "SafeMasacConfig",
+    "SafeQmix",
+    "SafeQmixConfig",
+    "SafeVdn",
+    "SafeVdnConfig",
+]
+
+for _name in __all__:
+    _class = globals()[_name]
+    _class.__module__ = __name__  # which pickles name, so that the files can move
+    if _name.endswith("Config"):
+        ConfigStore.instance().store(
+            f"safe_{_class._stock_name()}", _class.get_from_yaml(), group="algorithm"
+        )

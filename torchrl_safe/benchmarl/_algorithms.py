@@ -1,0 +1,191 @@
+"""Each algorithm lets BenchMARL build its policy and loss, and makes ours from their networks."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from benchmarl import algorithms
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torchrl.objectives import SACLoss, ValueEstimators
+
+from ..distributions import MaskedCategorical
+from ..modules import EGreedyModule
+from ..objectives import ClipPPOLoss, DiscreteSACLoss, DQNLoss, QMixerLoss
+from ._dead_agents import find_masks
+
+USUAL_MASK = "mask"
+
+
+class _SafeAlgorithm(algorithms.Algorithm):
+    """A subclass writes `_safe_loss`."""
+
+    def __init__(self, *args: Any, agent_mask_key: str | None = USUAL_MASK, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        is_required = agent_mask_key not in (USUAL_MASK, None)
+        self._masks = find_masks(self.experiment, agent_mask_key, is_required)
+
+    def _get_loss(self, group: str, policy_for_loss: Any, continuous: bool) -> tuple[Any, bool]:
+        stock, has_targets = super()._get_loss(group, policy_for_loss, continuous)
+        ours = self._safe_loss(stock, group)
+        if ours is None:
+            return stock, has_targets
+        ours.set_keys(**vars(stock.tensor_keys))
+        ours.load_state_dict(stock.state_dict())
+        if mask := self._masks.get(group):
+            ours.loss_mask_key = ["auto", (group, mask.name)]
+        return ours, has_targets
+
+    def _safe_loss(self, stock: Any, group: str) -> Any:
+        """Our counterpart of `stock`, on its networks; None if we have none."""
+        raise NotImplementedError
+
+    def _get_policy_for_collection(self, policy_for_loss: Any, group: str, continuous: bool) -> Any:
+        policy = super()._get_policy_for_collection(policy_for_loss, group, continuous)
+        policy = self._exploring_safely(policy)
+        if mask := self._masks.get(group):
+            # A further module would change the keys in BenchMARL's checkpoints.
+            keys = list(self.observation_spec[group].keys(True, True))
+            policy.register_forward_pre_hook(partial(mask.clear_inputs, keys))
+        return policy
+
+    def _exploring_safely(self, policy: Any) -> Any:
+        return policy
+
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        if mask := self._masks.get(group):
+            batch = mask.cleared(batch)
+        return super().process_batch(group, batch)
+
+
+class _SafeActorCritic(_SafeAlgorithm):
+    def _get_policy_for_loss(self, group: str, model_config: Any, continuous: bool) -> Any:
+        policy = super()._get_policy_for_loss(group, model_config, continuous)
+        if not continuous:
+            sampler = policy[-1]
+            sampler.distribution_class, sampler.distribution_kwargs = MaskedCategorical, {}
+        return policy
+
+
+class _SafeSac(_SafeActorCritic):
+    def _safe_loss(self, stock: Any, group: str) -> Any:
+        if isinstance(stock, SACLoss):  # continuous actions
+            return None
+        shared = ("num_qvalue_nets", "loss_function", "delay_qvalue", "target_entropy")
+        alpha = ("alpha_init", "min_alpha", "max_alpha", "fixed_alpha")
+        # Building a loss draws critics, which are replaced. A seed should mean the same run.
+        device = torch.device(self.device)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            ours = DiscreteSACLoss(
+                stock.actor_network,
+                stock.qvalue_network,
+                action_space=stock.action_space,
+                num_actions=self.action_spec[group, "action"].space.n,
+                target_entropy_weight=self.discrete_target_entropy_weight,
+                **{name: getattr(self, name) for name in shared + alpha},
+            )
+        ours.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
+        return ours
+
+
+class _SafePpo(_SafeActorCritic):
+    def _safe_loss(self, stock: Any, group: str) -> Any:
+        ours = ClipPPOLoss(
+            stock.actor_network,
+            stock.critic_network,
+            loss_critic_type=stock.loss_critic_type,
+            normalize_advantage=stock.normalize_advantage,
+            clip_epsilon=self.clip_epsilon,
+            entropy_coeff=self.entropy_coef,
+            critic_coeff=self.critic_coef,
+        )
+        ours.set_keys(**vars(stock.tensor_keys))  # the estimator looks for the critic's output
+        gamma = self.experiment_config.gamma
+        ours.make_value_estimator(ValueEstimators.GAE, gamma=gamma, lmbda=self.lmbda)
+        return ours
+
+
+class _SafeQLearning(_SafeAlgorithm):
+    def _q_loss(self, kind: type, stock: Any, *networks: Any) -> Any:
+        ours = kind(
+            *networks,
+            delay_value=self.delay_value,
+            loss_function=self.loss_function,
+            action_space=stock.action_space,
+        )
+        ours.set_keys(**vars(stock.tensor_keys))
+        ours.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
+        return ours
+
+    def _exploring_safely(self, policy: Any) -> Any:
+        *greedy, stock = policy
+        ours = EGreedyModule(
+            stock.spec,
+            self.experiment_config.exploration_eps_init,
+            self.experiment_config.exploration_eps_end,
+            stock.annealing_num_steps,
+            action_key=stock.action_key,
+            action_mask_key=stock.action_mask_key,
+            device=self.device,
+        )
+        return TensorDictSequential(*greedy, ours)
+
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        batch = super().process_batch(group, batch)
+        if (
+            self.action_mask_spec is not None
+            and self.experiment_config.off_policy_init_random_frames
+        ):
+            # Random frames ignore the action mask. The move was played, so it has a value to learn.
+            legal, action = batch.get((group, "action_mask")), batch.get((group, "action"))
+            played = action.unsqueeze(-1) == torch.arange(legal.shape[-1], device=legal.device)
+            batch.set((group, "action_mask"), legal.masked_fill(played & legal.any(-1, True), 1))
+        return batch
+
+
+class _SafeMixing(_SafeQLearning):
+    def _safe_loss(self, stock: Any, group: str) -> Any:
+        return self._q_loss(QMixerLoss, stock, stock.local_value_network, stock.mixer_network)
+
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        batch = super().process_batch(group, batch)
+        if mask := self._masks.get(group):
+            # Other groups may play on once this one is wiped out.
+            after = batch.get("next")
+            is_wiped_out = ~mask.alive(after).any(-1, keepdim=True)
+            after.update({flag: after.get(flag) | is_wiped_out for flag in ("done", "terminated")})
+        return batch
+
+
+# BenchMARL names a run after its algorithm's class.
+class SafeMasac(_SafeSac, algorithms.Masac):
+    """What `SafeMasacConfig` builds."""
+
+
+class SafeIsac(_SafeSac, algorithms.Isac):
+    """What `SafeIsacConfig` builds."""
+
+
+class SafeMappo(_SafePpo, algorithms.Mappo):
+    """What `SafeMappoConfig` builds."""
+
+
+class SafeIppo(_SafePpo, algorithms.Ippo):
+    """What `SafeIppoConfig` builds."""
+
+
+class SafeIql(_SafeQLearning, algorithms.Iql):
+    """What `SafeIqlConfig` builds."""
+
+    def _safe_loss(self, stock: Any, group: str) -> Any:
+        return self._q_loss(DQNLoss, stock, stock.value_network)
+
+
+class SafeVdn(_SafeMixing, algorithms.Vdn):
+    """What `SafeVdnConfig` builds."""
+
+
+class SafeQmix(_SafeMixing, algorithms.Qmix):
+    """What `SafeQmixConfig` builds."""

@@ -1,0 +1,90 @@
+"""BenchMARL's configs, each with one more setting."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarl import algorithms
+
+from . import _algorithms as ours
+
+
+@dataclass
+class _SafeConfig(algorithms.AlgorithmConfig):
+    agent_mask_key: str | None = ours.USUAL_MASK
+    """The entry of a group that says which of its agents are alive, or None to use none."""
+
+    @classmethod
+    def get_from_yaml(cls, path: str | None = None) -> Any:
+        """The settings in the file at `path`, or by default those of BenchMARL's algorithm."""
+        if path is None:
+            return cls(**cls._load_from_yaml(cls._stock_name()))
+        return super().get_from_yaml(path)
+
+    @classmethod
+    def _stock_name(cls) -> str:
+        return cls.associated_class().__name__.removeprefix("Safe").lower()
+
+
+@dataclass
+class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
+    """The settings of `MasacConfig`, and `agent_mask_key`. Continuous actions keep its loss."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeMasac
+
+
+@dataclass
+class SafeIsacConfig(_SafeConfig, algorithms.IsacConfig):
+    """The settings of `IsacConfig`, and `agent_mask_key`. Continuous actions keep its loss."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeIsac
+
+
+@dataclass
+class SafeMappoConfig(_SafeConfig, algorithms.MappoConfig):
+    """The settings of `MappoConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeMappo
+
+
+@dataclass
+class SafeIppoConfig(_SafeConfig, algorithms.IppoConfig):
+    """The settings of `IppoConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeIppo
+
+
+@dataclass
+class SafeIqlConfig(_SafeConfig, algorithms.IqlConfig):
+    """The settings of `IqlConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeIql
+
+
+@dataclass
+class SafeVdnConfig(_SafeConfig, algorithms.VdnConfig):
+    """The settings of `VdnConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeVdn
+
+
+@dataclass
+class SafeQmixConfig(_SafeConfig, algorithms.QmixConfig):
+    """The settings of `QmixConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeQmix

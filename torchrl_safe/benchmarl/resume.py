@@ -1,0 +1,6 @@
+"""`benchmarl.resume`, for the checkpoints of our algorithms too."""
+
+import runpy
+
+if __name__ == "__main__":
+    runpy.run_module("benchmarl.resume", run_name="__main__")
