@@ -1,13 +1,13 @@
-"""MAPPO or MASAC on Level-Based Foraging, whose rules say which moves each agent may make."""
+"""MAPPO, MASAC or QMIX on Level-Based Foraging, whose rules say which moves an agent may make."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import MLP
+from torchrl.modules import MLP, QMixer, QValueModule
 
 from shared.checkpoints import load_weights
 from shared.envs import ForagingBatch, mean_return
@@ -18,7 +18,7 @@ from shared.run import Report, library, parse
 
 @dataclass(kw_only=True)
 class Settings(OnPolicySettings, OffPolicySettings):
-    algorithm: Literal["mappo", "masac"] = "mappo"
+    algorithm: Literal["mappo", "masac", "qmix"] = "mappo"
     env: str = "Foraging-5x5-2p-1f-v3"
     frames: int = 48_000
     envs: int = 32
@@ -28,12 +28,13 @@ class Settings(OnPolicySettings, OffPolicySettings):
     gamma: float = 0.95
     hidden: tuple[int, ...] = (128, 128)
     updates_per_batch: int = 100
-    """MASAC only."""
+    """MASAC and QMIX only."""
     alpha: float = 0.01
     """The weight of the entropy."""
 
 
 MASAC = Settings(algorithm="masac", frames=32_000, batch_size=256, lr=1e-3, polyak=0.98)
+QMIX = replace(MASAC, algorithm="qmix", frames=40_000, updates_per_batch=80, lr=2e-3, gamma=0.9)
 
 
 class CentralCritic(nn.Module):
@@ -56,12 +57,33 @@ def share_with_agents(batch: TensorDictBase) -> TensorDictBase:
     return batch
 
 
+def qmix(net: nn.Module, env: ForagingBatch, settings: Settings, rl: Any) -> tuple[Any, Any]:
+    """The greedy policy and its loss. The mixer's state is every agent's observation."""
+    observation, values, chosen, action, mask = (
+        ("agents", key)
+        for key in ("observation", "action_value", "chosen_action_value", "action", "action_mask")
+    )
+    choose = QValueModule(
+        "categorical", values, action_mask_key=mask, out_keys=[action, values, chosen]
+    )
+    policy = TensorDictSequential(TensorDictModule(net, [observation], [values]), choose)
+    state = env.observation_spec[observation].shape[1:]
+    # A wide mixer multiplies the overestimates of the Q-values, and here they then diverge.
+    mixer = QMixer(state, mixing_embed_dim=4, n_agents=state[0], device=settings.device)
+    mix = TensorDictModule(mixer, [chosen, observation], ["chosen_action_value"])
+    loss = rl.QMixerLoss(policy, mix, action_space="categorical")
+    loss.make_value_estimator(gamma=settings.gamma)
+    # The training loop descends on the outputs whose names start with "loss_".
+    loss.register_forward_hook(lambda _loss, _batch, out: out.rename_key_("loss", "loss_q"))
+    return policy, loss
+
+
 def main(settings: Settings, rl: Any) -> None:
     env = ForagingBatch(settings.env, settings.envs, settings.seed, settings.device)
     _, agents, features = env.observation_spec["agents", "observation"].shape
     actions = env.full_action_spec["agents", "action"].n
-    logits = MLP(features, actions, num_cells=settings.hidden, activation_class=nn.ReLU)
-    actor = masked_actor(logits, rl.MaskedCategorical, "agents").to(settings.device)
+    net = MLP(features, actions, num_cells=settings.hidden, activation_class=nn.ReLU)
+    actor = masked_actor(net, rl.MaskedCategorical, "agents").to(settings.device)
 
     def critic(name: str, outputs: int) -> TensorDictModule:
         net = CentralCritic(agents, features, outputs, settings.hidden).to(settings.device)
@@ -71,6 +93,8 @@ def main(settings: Settings, rl: Any) -> None:
         values = critic("state_value", 1)
         estimator = rl.MultiAgentGAE(gamma=settings.gamma, lmbda=0.9, value_network=values)
         loss = rl.MAPPOLoss(actor, values, entropy_coeff=settings.alpha)
+    elif settings.algorithm == "qmix":
+        actor, loss = qmix(net, env, settings, rl)
     else:
         loss = rl.DiscreteSACLoss(
             actor,
@@ -89,6 +113,17 @@ def main(settings: Settings, rl: Any) -> None:
         load_weights(loss, settings.evaluate)
     elif settings.algorithm == "mappo":
         train_on_policy(env, actor, estimator, loss, settings, Report("mappo", settings))
+    elif settings.algorithm == "qmix":
+        explore = rl.EGreedyModule(
+            env.full_action_spec_unbatched["agents", "action"],
+            eps_end=0.05,
+            annealing_num_steps=settings.frames // 2,
+            action_key=("agents", "action"),
+            action_mask_key=("agents", "action_mask"),
+            device=settings.device,
+        )
+        explorer, report = TensorDictSequential(actor, explore), Report("qmix", settings)
+        train_off_policy(env, explorer, loss, settings, report, exploration=explore)
     else:
         report = Report(settings.algorithm, settings)
         train_off_policy(env, actor, loss, settings, report, share_with_agents)
@@ -101,10 +136,11 @@ def main(settings: Settings, rl: Any) -> None:
 
     trial = ForagingBatch(settings.env, 500, 10_000, settings.device)
     print(f"random legal return: {mean_return(trial, play_at_random):.2f}")
-    print(f"sampled return: {mean_return(trial, actor, greedy=False):.2f}")
+    if settings.algorithm != "qmix":
+        print(f"sampled return: {mean_return(trial, actor, greedy=False):.2f}")
     print(f"greedy return: {mean_return(trial, actor):.2f}")
 
 
 if __name__ == "__main__":
-    chosen = parse(Settings(), MASAC, by=("algorithm",))
+    chosen = parse(Settings(), MASAC, QMIX, by=("algorithm",))
     main(chosen, library(chosen.impl))
