@@ -13,10 +13,10 @@ from torchrl.objectives import multiagent
 
 import torchrl_safe
 from machine import default_device, hardware
-from workloads import LOSSES, build_loss, record_batch, total
+from workloads import LOSSES, build_actor, build_loss, record_team_batch, total
 
 TOLERANCE = 1e-8
-ROWS, PADDING, AGENTS = 48, 16, 2
+ROWS, PADDING = 48, 16
 
 
 @dataclass
@@ -35,11 +35,8 @@ def with_poisoned_padding(batch: TensorDict) -> TensorDict:
 def largest_gaps(name: str, is_masked: bool, settings: Settings) -> tuple[float, float]:
     """In the losses and in the weights, over all the steps."""
     ours, theirs = build_loss(name, torchrl_safe, 32), build_loss(name, None, 32, neg_inf=-1e9)
-    shape, legal = (ROWS, AGENTS), 0.5 if is_masked else 1.0
-    recorded = [record_batch(ours.actor_network, shape, legal) for _ in range(20)]
-    for batch in recorded:
-        batch.batch_size = shape[:1]
-    recorded = [batch.to(settings.device) for batch in recorded]
+    actor, legal = build_actor(torchrl_safe, 32), 0.5 if is_masked else 1.0
+    recorded = [record_team_batch(actor, ROWS, legal).to(settings.device) for _ in range(20)]
     inputs = {
         ours: [with_poisoned_padding(b) for b in recorded] if is_masked else recorded,
         theirs: recorded,
@@ -58,9 +55,7 @@ def largest_gaps(name: str, is_masked: bool, settings: Settings) -> tuple[float,
             optimizers[loss].step()
             if hasattr(loss, "updater"):
                 loss.updater.step()
-            values.append(
-                torch.stack([out[k] for k in sorted(out.keys()) if k.startswith("loss_")])
-            )
+            values.append(torch.stack([out[k] for k in sorted(out.keys()) if k.startswith("loss")]))
             weights.append(torch.nn.utils.parameters_to_vector(loss.parameters()))
         now = [(a - b).detach().abs().max() for a, b in (values, weights)]
         gaps = torch.maximum(gaps, torch.stack(now))  # a NaN stays

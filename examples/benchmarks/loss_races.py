@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from torchrl import modules
+from torchrl.data import Categorical
 
 import torchrl_safe
 from race import Race, Settings, maybe_compile, with_gradients
 from timing import Work
-from workloads import ACTIONS, build_loss, mlp, record_batch, total
+from workloads import ACTIONS, build_actor, build_loss, mlp, record_batch, record_team_batch, total
 
 # For each width of the layers, the speed-up that each loss must reach.
+NO_SLOWER = dict.fromkeys(("A2CLoss", "DQNLoss", "QMixerLoss"), 1.0)
 TARGETS = {
-    64: {"DiscreteSACLoss": 1.5, "ClipPPOLoss": 1.17},
-    256: {"DiscreteSACLoss": 1.25, "ClipPPOLoss": 1.09},
+    64: {"DiscreteSACLoss": 1.5, "ClipPPOLoss": 1.17} | NO_SLOWER,
+    256: {"DiscreteSACLoss": 1.25, "ClipPPOLoss": 1.09} | NO_SLOWER,
 }
 
 
@@ -46,18 +49,40 @@ def loss_races(settings: Settings) -> Iterator[Race]:
         for name, target in targets.items():
             # TorchRL's SAC is NaN on a masked batch without a finite neg_inf.
             options = {"neg_inf": -1e9} if name == "DiscreteSACLoss" else {}
-            if settings.compile and name == "ClipPPOLoss":
+            if settings.compile and name in ("ClipPPOLoss", "A2CLoss"):
                 options = {"use_cross_entropy": False}  # its default fails to compile
             losses = {
                 "ours": build_loss(name, torchrl_safe, width),
                 "TorchRL": build_loss(name, None, width, **options),
             }
-            batch = record_batch(losses["ours"].actor_network, (256,)).to(settings.device)
+            actor, is_team = build_actor(torchrl_safe, width), name == "QMixerLoss"
+            batch = record_team_batch(actor, 256) if is_team else record_batch(actor, (256,))
+            batch = batch.to(settings.device)
             entries = {}
             for who, loss in losses.items():
                 parameters = [p for p in loss.to(settings.device).parameters() if p.requires_grad]
                 forward = partial(maybe_compile(loss_step, settings, who), loss, batch)
                 entries[who] = partial(with_gradients, forward, *parameters)
             title = f"{name}, forward and backward, layers of {width}"
-            limits = {"the networks alone": networks_alone(name, width, batch)}
+            limits = {}
+            if name not in NO_SLOWER:
+                limits = {"the networks alone": networks_alone(name, width, batch)}
             yield Race(title, entries, {"TorchRL": target}, limits)
+    yield exploration_race(settings)
+
+
+def explore(module: Any, batch: Any) -> torch.Tensor:
+    torch.manual_seed(0)  # both then draw the same actions
+    return module(batch.copy())["action"]
+
+
+def exploration_race(settings: Settings) -> Race:
+    batch = record_batch(build_actor(torchrl_safe, 8), (256,)).select("action", "action_mask")
+    options = {"eps_init": 0.5, "action_mask_key": "action_mask", "device": settings.device}
+    entries = {
+        who: partial(
+            explore, home.EGreedyModule(Categorical(ACTIONS), **options), batch.to(settings.device)
+        )
+        for who, home in (("ours", torchrl_safe), ("TorchRL", modules))
+    }
+    return Race(f"EGreedyModule, 256×{ACTIONS}", entries, {"TorchRL": 1.0})

@@ -12,7 +12,7 @@ import torch
 from machine import default_device
 from timing import Work
 
-Section = Literal["distribution", "loss", "tokens", "head", "memory"]
+Section = Literal["distribution", "loss", "estimator", "tokens", "head", "memory"]
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch
 import tyro
 
 from distribution_races import distribution_races
+from estimator_races import estimator_races
 from head_races import head_races
 from loss_races import loss_races
 from machine import hardware
@@ -21,6 +22,7 @@ from token_races import token_races
 SOURCES = {
     "distribution": distribution_races,
     "loss": loss_races,
+    "estimator": estimator_races,
     "tokens": token_races,
     "head": head_races,
 }

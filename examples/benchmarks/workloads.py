@@ -10,7 +10,10 @@ from torchrl import modules, objectives
 from torchrl.envs import ExplorationType
 
 INPUTS, ACTIONS = 32, 16
+AGENTS = 2
+TEAM_KEYS = {key: f"team_{key}" for key in ("reward", "done", "terminated")}
 LOSSES = ("DiscreteSACLoss", "PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "IPPOLoss")
+LOSSES += ("A2CLoss", "DQNLoss", "QMixerLoss")
 
 
 def mlp(outputs: int, width: int) -> nn.Module:
@@ -23,10 +26,9 @@ def random_mask(*shape: int, legal: float = 0.5) -> torch.Tensor:
     return mask.scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), True)
 
 
-def build_loss(name: str, library: Any, width: int, **distribution_options: Any) -> Any:
-    """`library` is `torchrl_safe`, or None for TorchRL."""
+def build_actor(library: Any, width: int, **distribution_options: Any) -> Any:
     torch.manual_seed(0)
-    actor = modules.ProbabilisticActor(
+    return modules.ProbabilisticActor(
         TensorDictModule(mlp(ACTIONS, width), ["observation"], ["logits"]),
         in_keys={"logits": "logits", "mask": "action_mask"},
         distribution_class=(library or modules).MaskedCategorical,
@@ -34,15 +36,33 @@ def build_loss(name: str, library: Any, width: int, **distribution_options: Any)
         default_interaction_type=ExplorationType.RANDOM,
         return_log_prob=True,
     )
+
+
+def build_loss(name: str, library: Any, width: int, **distribution_options: Any) -> Any:
+    """`library` is `torchrl_safe`, or None for TorchRL."""
+    actor = build_actor(library, width, **distribution_options)
     home = library or (objectives if hasattr(objectives, name) else objectives.multiagent)
-    if name != "DiscreteSACLoss":
+    if "PPO" in name or name == "A2CLoss":
         critic = TensorDictModule(mlp(1, width), ["observation"], ["state_value"])
-        # Doubling at every step on fixed batches takes beta to 2^52, and the loss to where
-        # neighbouring float64 numbers are 0.01 apart.
-        options = {"increment": 1.02, "decrement": 0.98} if name == "KLPENPPOLoss" else {}
-        return getattr(home, name)(actor, critic, normalize_advantage=True, **options)
+        options = {"normalize_advantage": True} if "PPO" in name else {}
+        if name == "KLPENPPOLoss":
+            # Doubling at every step on fixed batches takes beta to 2^52, and the loss to where
+            # neighbouring float64 numbers are 0.01 apart.
+            options |= {"increment": 1.02, "decrement": 0.98}
+        return getattr(home, name)(actor, critic, **options)
     critic = TensorDictModule(mlp(ACTIONS, width), ["observation"], ["action_value"])
-    loss = home.DiscreteSACLoss(actor, critic, action_space="categorical", target_entropy=1.0)
+    space = {"action_space": "categorical"}
+    greedy = modules.QValueActor(critic, action_mask_key="action_mask", **space)
+    if name == "DiscreteSACLoss":
+        loss = home.DiscreteSACLoss(actor, critic, target_entropy=1.0, **space)
+    elif name == "DQNLoss":
+        loss = home.DQNLoss(greedy, **space)
+    else:
+        net = modules.QMixer((AGENTS, INPUTS), 32, AGENTS, torch.get_default_device())
+        mixer = TensorDictModule(net, ["chosen_action_value", "observation"], ["team_value"])
+        loss = home.QMixerLoss(greedy, mixer, **space)
+        loss.set_keys(action="action", action_value="action_value", global_value="team_value")
+        loss.set_keys(local_value="chosen_action_value", **TEAM_KEYS)
     loss.make_value_estimator(gamma=0.99)
     loss.updater = objectives.SoftUpdate(loss, eps=0.995)
     return loss
@@ -66,5 +86,14 @@ def record_batch(actor: Any, shape: tuple[int, ...], legal: float = 0.5) -> Tens
     return batch.update({"advantage": reward, "value_target": reward + torch.randn_like(reward)})
 
 
+def record_team_batch(actor: Any, rows: int, legal: float = 0.5) -> TensorDict:
+    """`[rows, AGENTS]` entries in a batch of `rows`. The team's outcome is its first agent's."""
+    batch = record_batch(actor, (rows, AGENTS), legal)
+    batch.batch_size = batch["next"].batch_size = (rows,)
+    for key, team_key in TEAM_KEYS.items():
+        batch["next", team_key] = batch["next", key][:, 0].clone()
+    return batch
+
+
 def total(losses: TensorDict) -> torch.Tensor:
-    return sum(value for name, value in losses.items() if name.startswith("loss_"))
+    return sum(value for name, value in losses.items() if name.startswith("loss"))

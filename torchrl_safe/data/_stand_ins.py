@@ -21,8 +21,11 @@ def filled(x: Tensor, keep: Tensor, fill: str) -> Tensor:
 
 def made_finite(x: Tensor, keep: Tensor, fill: str) -> Tensor:
     """Replace NaN and ±inf in the masked rows."""
-    is_finite = x - x == 0  # quicker than `isfinite`
-    return Mask(pad_right(keep, x.ndim) | is_finite).clear(x, _stand_in(x, keep, fill))
+    if fill == "zeros":
+        finite = x.nan_to_num(0, 0, 0)
+    else:
+        finite = Mask(x.isfinite()).clear(x, _stand_in(x, keep, fill))
+    return Mask(pad_right(keep, x.ndim)).clear(x, finite)
 
 
 def made_in_range(x: Tensor, keep: Tensor, known: Tensor | None) -> Tensor:

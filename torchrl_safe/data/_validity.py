@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -41,9 +41,18 @@ class Validity(Mask):
     # includes the agents. Shape alone cannot tell three agents from a state of three features.
     home: Key = ()
     in_group: bool = False
+    _fitted: list[tuple[Any, Tensor]] = field(default_factory=list, init=False, repr=False)
 
     def keep_for(self, x: Tensor) -> Tensor | None:
-        return None if self.keep is None else pad_right(fit(self.keep, x.shape), x.ndim)
+        if self.keep is None:
+            return None
+        shape = x.shape
+        for known, keep in self._fitted:
+            if known == shape:
+                return keep
+        keep = pad_right(fit(self.keep, shape), len(shape))
+        self._fitted.append((shape, keep))
+        return keep
 
     def within(self, keep: Tensor | None) -> Validity:
         """What counts here and in `keep` as well."""

@@ -48,18 +48,25 @@ def explained_variance(value: Tensor, target: Tensor, mask: Mask) -> Tensor:
     both = torch.stack([target - value, target]).detach()
     residual, total = mask.var(both, 1, correction=0)
     total = total + torch.finfo(target.dtype).eps
-    return torch.where(mask.count(target, 0) > 0, (total - residual) / total, 0)
+    explained = (total - residual) / total
+    if mask.keep is None and mask.group is None and len(target):
+        return explained
+    return torch.where(mask.count(target, 0) > 0, explained, 0)
 
 
 def lowest(q: Tensor) -> Tensor:
-    """The minimum over an ensemble, which comes first. `amin` would turn a masked NaN's 0 gradient
-    into NaN."""
+    """The minimum over the first dimension. `amin` gives a masked NaN a gradient of NaN."""
     return functools.reduce(torch.minimum, q.unbind())
 
 
-def chosen_value(q: Tensor, action: Tensor, acting: Mask, action_space: str) -> Tensor:
-    """`Q(s, a)` from `[members, ..., actions]` values. Where `acting` masks, `a` is action 0."""
-    *batch, size = q.shape[1:]
+def chosen_value(
+    q: Tensor, action: Tensor, acting: Mask, action_space: str, *, is_ensemble: bool = False
+) -> Tensor:
+    """`Q(s, a)` from `[..., actions]` values, before which an ensemble has its members.
+
+    Where `acting` masks, `a` is action 0.
+    """
+    *batch, size = q.shape[1:] if is_ensemble else q.shape
     is_index = action_space == "categorical"
     if is_index and action.shape == (*batch, 1):
         action = action.squeeze(-1)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -51,6 +51,8 @@ class Mask:
     keep: Tensor | None = None
     weight: Tensor | None = None
     group: Group = None
+    # A loss takes many means under one mask. A list, since a traced size cannot be hashed.
+    _counts: list[tuple[Any, Tensor]] = field(default_factory=list, init=False, repr=False)
 
     @staticmethod
     def parse(mask: Tensor | None, data: Tensor, name: str, group: Group = None) -> Mask:
@@ -89,9 +91,16 @@ class Mask:
     def count(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The total weight of the positions of `x`."""
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+        request = (x.shape, dtype, dim, keepdim)
+        for known, count in self._counts:
+            if known == request:
+                return count
         each = self.keep_for(x) if self.weight is None else self.weight
         each = x.new_ones((), dtype=dtype) if each is None else each.to(dtype)
-        return self._add_up(each if each.shape == x.shape else each.expand_as(x), dim, keepdim)
+        count = self._add_up(each if each.shape == x.shape else each.expand_as(x), dim, keepdim)
+        if self.group is None:  # a hit on one rank only would leave the others waiting
+            self._counts.append((request, count))
+        return count
 
     def mean(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         if self._keeps_all_of(x):
@@ -103,7 +112,7 @@ class Mask:
         parts = torch.broadcast_tensors(*named.values())
         each = Mask(self.keep_for(parts[0]), self.weight, self.group)
         rows = each.weigh(torch.stack(parts).detach()).reshape(len(parts), -1)
-        means = divide_or_zero(each._add_up(rows, 1, False), each.count(parts[0]))
+        means = divide_or_zero(each._add_up(rows, 1, False), self.count(parts[0]))
         return dict(zip(named, means.unbind(), strict=True))
 
     def max(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -113,10 +122,8 @@ class Mask:
     def center(self, x: Tensor, dim: Dims = None) -> Tensor:
         """Subtract the mean; 0 where masked, and exactly 0 for equal values."""
         x, keepdim = widen(x), dim is not None
-        fixed = x.detach()
-        # A rounded mean may lie outside the values. The second pass removes what rounding is left.
-        lowest, highest = -self.max(-fixed, dim, keepdim), self.max(fixed, dim, keepdim)
-        x = x - self.mean(fixed, dim, keepdim).detach().clamp(lowest, highest)
+        # Equal values all lie at 0 from one of them. From their rounded mean they would not.
+        x = x - self._heaviest(x, dim, keepdim)
         return self.clear(x - self.mean(x, dim, keepdim))
 
     def var(
@@ -131,6 +138,13 @@ class Mask:
         var = self._spread(centered, dim, dim is not None, correction)
         std = torch.threshold(var, 0, math.inf).sqrt().clamp_min(eps)  # sqrt has no slope at 0
         return self.clear(centered / std)
+
+    def _heaviest(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+        """A value of the largest weight, which cannot be many deviations from the mean."""
+        if self.weight is not None:
+            weight = self.weight.expand_as(x)
+            x = torch.where(weight == self.max(weight, dim, keepdim), x, -math.inf)
+        return self.max(x, dim, keepdim)
 
     def _keeps_all_of(self, x: Tensor) -> bool:
         return self.keep is None and self.weight is None and self.group is None and x.numel() > 0

@@ -23,14 +23,18 @@ def generalized_advantages(
 ) -> Tensor:
     """GAE (Schulman et al. 2016): `A[t] = δ[t] + γλ·A[t + 1]`."""
     delta = reward + gamma * next_value - value
-    return discounted_sums(delta, gamma * lmbda * ~done, dim)
+    return discounted_sums(delta, gamma * lmbda * _goes_on(done), dim)
 
 
 def lambda_returns(
     reward: Tensor, next_value: Tensor, done: Tensor, gamma: Tensor, lmbda: Tensor | float, dim: int
 ) -> Tensor:
     """TD(λ) (Sutton 1988): `G[t] = r + γ·((1 − λ)·V[t + 1] + λ·G[t + 1])`."""
-    goes_on = ~done
-    goes_on.narrow(dim, done.shape[dim] - 1, min(1, done.shape[dim])).fill_(False)
+    goes_on = _goes_on(done)
+    goes_on.narrow(dim, done.shape[dim] - 1, min(1, done.shape[dim])).zero_()
     carried = lmbda * goes_on.to(torch.result_type(reward, next_value))
     return discounted_sums(reward + gamma * (1 - carried) * next_value, gamma * carried, dim)
+
+
+def _goes_on(done: Tensor) -> Tensor:
+    return (~done).view(torch.uint8)  # on the CPU, a cast from bool is four times as slow

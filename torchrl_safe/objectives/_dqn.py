@@ -13,8 +13,9 @@ from ..data._keys import require
 from ..data._validity import Validity
 from ..functional._checks import check_choice
 from ..functional._critics import DISTANCES, distance
+from ..functional._mask import widen
 from ._shared.masked_loss import MaskedLoss
-from ._shared.q_network import action_mask_key, run_q_network, value_of
+from ._shared.q_network import QValues, action_mask_key, run_q_network
 from ._shared.signatures import drop_in
 
 
@@ -38,11 +39,12 @@ class DQNLoss(MaskedLoss, objectives.DQNLoss):
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
         keys, valid = self.tensor_keys, self._validity(tensordict)
         current = valid.inputs(tensordict, self.value_network)
-        acting = valid.within(self._run(current, self.value_network_params))
-        action = require(tensordict, keys.action, "action")
+        q = self._q_values(current, self.value_network_params)
+        acting = q.acting(valid)
 
-        chosen = value_of(current, keys, action, acting, self.action_space)
-        target = self._bootstrap(tensordict, acting, self._next_value(current, valid, acting))
+        action = require(tensordict, keys.action, "action")
+        chosen = widen(q.of(action, acting, self.action_space))
+        target = self._bootstrap(tensordict, acting, self._next_value(current, valid))
         loss = distance(chosen, target, self.loss_function)
 
         td_error = acting.clear((chosen - target).detach().square())
@@ -50,17 +52,18 @@ class DQNLoss(MaskedLoss, objectives.DQNLoss):
         loss = acting.reduce(loss, self.reduction, self._priority_weight(tensordict))
         return TensorDict({"loss": loss}, [])
 
-    def _next_value(self, current: TensorDictBase, valid: Validity, acting: Validity) -> Tensor:
+    def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
         """From `current`, since a recurrent network has written its next state there."""
-        keys = self.tensor_keys
+        keys, targets = self.tensor_keys, self.target_value_network_params
         later = valid.next_inputs(current, keys, self.value_network)
-        online = later.copy() if self.double_dqn else None
-        if online is not None:
-            self._run(online, self.value_network_params.data)
-        acting = acting.within(self._run(later, self.target_value_network_params))
-        if online is None:
-            return acting.clear(require(later, keys.value, "value").squeeze(-1))
-        return value_of(later, keys, online.get(keys.action), acting, self.action_space)
+        if not self.double_dqn:
+            q = self._q_values(later, targets)
+            return q.best(keys.value, q.acting(valid))
+        online = self._q_values(later.copy(), self.value_network_params.data)
+        action, space = online.best_action(keys.action, self.action_space)
+        q = self._q_values(later, targets)
+        return q.of(action, q.acting(valid), space)
 
-    def _run(self, inputs: TensorDictBase, params: Any) -> Tensor | None:
-        return run_q_network(self.value_network, params, inputs, self._action_mask_key)
+    def _q_values(self, inputs: TensorDictBase, params: Any) -> QValues:
+        key = self.tensor_keys.action_value
+        return run_q_network(self.value_network, params, inputs, key, self._action_mask_key)

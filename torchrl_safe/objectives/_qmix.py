@@ -17,7 +17,7 @@ from ..functional._critics import DISTANCES, distance
 from ..functional._mask import as_bool, widen
 from ._shared.masked_loss import MaskedLoss
 from ._shared.parameters import holding
-from ._shared.q_network import action_mask_key, run_q_network, value_of
+from ._shared.q_network import QValues, action_mask_key, run_q_network
 from ._shared.signatures import drop_in
 
 
@@ -42,12 +42,12 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
         keys, valid = self.tensor_keys, self._validity(tensordict)
         current = valid.inputs(tensordict, self.local_value_network, self.mixer_network)
-        acting = valid.within(self._run(current, self.local_value_network_params))
-        action = require(tensordict, keys.action, "action")
+        q = self._q_values(current, self.local_value_network_params)
+        acting = q.acting(valid)
 
-        each = value_of(current, keys, action, acting, self.action_space).unsqueeze(-1)
+        each = q.of(require(tensordict, keys.action, "action"), acting, self.action_space)
         chosen = self._mix(current, each, acting, self.mixer_network_params)
-        survivors = self._survivors(tensordict, valid, each.shape[:-1])
+        survivors = self._survivors(tensordict, valid, each.shape)
         target = self._bootstrap(tensordict, acting, self._next_value(current, survivors))
         loss = distance(chosen, target, self.loss_function)
 
@@ -71,18 +71,19 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
     def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
         keys = self.tensor_keys
         later = valid.next_inputs(current, keys, self.local_value_network, self.mixer_network)
-        acting = valid.within(self._run(later, self.target_local_value_network_params))
-        each = require(later, keys.local_value, "local_value")
+        q = self._q_values(later, self.target_local_value_network_params)
+        acting = q.acting(valid)
+        each = q.best(keys.local_value, acting)
         return self._mix(later, each, acting, self.target_mixer_network_params)
 
     def _mix(self, inputs: TensorDictBase, each: Tensor, acting: Validity, params: Any) -> Tensor:
-        """The team's value from `[..., agents, 1]` values; 0 where no agent acts."""
+        """The team's value from `[..., agents]` values; 0 where no agent acts."""
         keys = self.tensor_keys
-        dtype = inputs.get(keys.action_value).dtype
-        inputs.set(keys.local_value, acting.clear(each).to(dtype))
+        inputs.set(keys.local_value, each.unsqueeze(-1))
         with holding(self.mixer_network, params):
             team = require(self.mixer_network(inputs), keys.global_value, "global_value")
         return acting.clear(widen(team).squeeze(-1))
 
-    def _run(self, inputs: TensorDictBase, params: Any) -> Tensor | None:
-        return run_q_network(self.local_value_network, params, inputs, self._action_mask_key)
+    def _q_values(self, inputs: TensorDictBase, params: Any) -> QValues:
+        key = self.tensor_keys.action_value
+        return run_q_network(self.local_value_network, params, inputs, key, self._action_mask_key)

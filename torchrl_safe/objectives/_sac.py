@@ -20,7 +20,7 @@ from ..functional._checks import check_choice
 from ..functional._critics import DISTANCES, chosen_value, distance, lowest
 from ..functional._mask import widen
 from ._shared.masked_loss import MaskedLoss
-from ._shared.mlp_ensemble import run_perceptrons
+from ._shared.perceptrons import run_perceptrons
 from ._shared.policy import action_mask_keys, distribution
 from ._shared.signatures import drop_in
 
@@ -127,7 +127,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     ) -> tuple[Tensor, Tensor]:
         """The critics' summed distance at each step, and their largest TD error."""
         action = require(data, self.tensor_keys.action, "action")
-        chosen = chosen_value(q, action, acting, self.action_space)
+        chosen = chosen_value(q, action, acting, self.action_space, is_ensemble=True)
         if validates(dist):
             is_index = self.action_space == "categorical"
             index = action.reshape(dist.batch_shape) if is_index else action.float().argmax(-1)

@@ -7,7 +7,6 @@ from torch import Tensor
 from torchrl.objectives import value as stock
 
 from ... import _compat
-from ...data._keys import path
 from ...data._validity import Validity
 from ...functional._mask import Dims, Mask, as_bool, widen
 from ...functional._returns import generalized_advantages
@@ -46,15 +45,17 @@ class GAE(MaskedEstimator, stock.GAE):
         next_value: Tensor,
         time_dim: int | None,
     ) -> tuple[Tensor, Tensor]:
-        reward, next_value, done, gamma, time_dim = self._steps(data, valid, next_value, time_dim)
+        steps = self._steps(data, valid, next_value, time_dim)
+        reward, next_value, done, gamma, time_dim, _ = steps
         value, lmbda = widen(value), self._coefficient("lmbda", reward)
         if self.auto_reset_env:
             # The next observation is another episode's, so a truncated step's own value stands in.
             truncated = self._per_agent(as_bool(data.get(("next", "truncated"))), value)
             reward = reward + gamma * Mask(truncated).clear(value)
-            ended = self._per_agent(data.get(path("next", self.tensor_keys.done)), value)
-            next_value = Mask(~ended).clear(next_value)
-        advantage = generalized_advantages(reward, value, next_value, done, gamma, lmbda, time_dim)
+            next_value = Mask(~done).clear(next_value)
+        advantage = generalized_advantages(
+            reward, value, next_value, steps.ends(), gamma, lmbda, time_dim
+        )
         advantage = advantage.to(value.dtype)
         target = advantage + value
         if self.average_gae:

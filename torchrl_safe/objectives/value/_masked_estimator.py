@@ -29,9 +29,14 @@ class Steps(NamedTuple):
 
     reward: Tensor
     next_value: Tensor  # 0 at a terminated step
-    done: Tensor  # also at the edges of the padding
+    done: Tensor
     gamma: Tensor
     time_dim: int
+    valid: Validity
+
+    def ends(self) -> Tensor:
+        """Where a sum over steps stops: at an episode's end, and at the edges of the padding."""
+        return self.valid.cut_episodes(self.done, self.time_dim)
 
 
 class MaskedEstimator(MaskOptions):
@@ -171,8 +176,7 @@ class MaskedEstimator(MaskOptions):
             )
         time_dim = self._get_time_dim(time_dim, data)
         next_value = Mask(~terminated).clear(valid.clear(widen(next_value)))
-        done = valid.cut_episodes(done, time_dim)
-        return Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim)
+        return Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim, valid)
 
     def _coefficient(self, name: str, like: Tensor) -> Tensor:
         """A buffer, moved to the data's device once: a copy at every call would synchronise."""

@@ -68,8 +68,8 @@ class TD1Estimator(TemporalDifference, stock.TD1Estimator):
     """TorchRL's `TD1Estimator`, masked as `GAE` is."""
 
     def _returns(self, steps: Steps) -> Tensor:
-        reward, next_value, done, gamma, time_dim = steps
-        return lambda_returns(reward, next_value, done, gamma, 1, time_dim)
+        reward, next_value, _, gamma, time_dim, _ = steps
+        return lambda_returns(reward, next_value, steps.ends(), gamma, 1, time_dim)
 
 
 @drop_in
@@ -79,6 +79,6 @@ class TDLambdaEstimator(TemporalDifference, stock.TDLambdaEstimator):
     _REWARD_EPS = 1e-4
 
     def _returns(self, steps: Steps) -> Tensor:
-        reward, next_value, done, gamma, time_dim = steps
+        reward, next_value, _, gamma, time_dim, _ = steps
         lmbda = self._coefficient("lmbda", reward)
-        return lambda_returns(reward, next_value, done, gamma, lmbda, time_dim)
+        return lambda_returns(reward, next_value, steps.ends(), gamma, lmbda, time_dim)

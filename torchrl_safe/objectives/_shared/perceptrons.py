@@ -1,7 +1,7 @@
-"""An ensemble of multilayer perceptrons, run with one batched product for each layer.
+"""A multilayer perceptron, or an ensemble of them, run straight from a loss's parameters.
 
-`vmap` computes the same, but splits a layer into two slower kernels, and swaps the parameters in
-and out at every call.
+TorchRL computes the same, but swaps the parameters in and out at every call, and its `vmap` splits
+a layer into two slower kernels.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _ACTIVATIONS = (nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mis
 def run_perceptrons(
     network: Any, params: TensorDictBase, inputs: TensorDictBase, out_key: NestedKey
 ) -> Tensor | None:
-    """Each member's `out_key`, as `[members, ..., outputs]`. None for any other kind of network."""
+    """The entry `out_key`, with an ensemble's members first. None for another kind of network."""
     layers = _layers(network, out_key)
     if not layers:
         return None
@@ -33,16 +33,22 @@ def run_perceptrons(
     if x.shape[-1:] != (getattr(first, "in_features", None),):
         return None  # calling the network gives the better error
 
-    stacked, batch = params.get("module"), x.shape[:-1]
-    x = x.reshape(1, batch.numel(), x.shape[-1]).expand(len(params), -1, -1)
+    stacked, batch, is_ensemble = params.get("module"), x.shape[:-1], params.ndim > 0
+    if is_ensemble:
+        x = x.reshape(1, batch.numel(), x.shape[-1]).expand(len(params), -1, -1)
     for name, layer in layers.items():
         if isinstance(layer, nn.Linear):
             own = stacked.get(name)
-            weight, bias = own.get("weight").mT, own.get("bias", None)
-            x = torch.bmm(x, weight) if bias is None else bias.unsqueeze(1).baddbmm(x, weight)
+            x = _linear(x, own.get("weight"), own.get("bias", None))
         else:
             x = layer.forward(x)
-    return x if len(batch) == 1 else x.reshape(len(x), *batch, x.shape[-1])
+    return x.reshape(len(x), *batch, x.shape[-1]) if is_ensemble and len(batch) != 1 else x
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.ndim == 2:
+        return nn.functional.linear(x, weight, bias)
+    return torch.bmm(x, weight.mT) if bias is None else bias.unsqueeze(1).baddbmm(x, weight.mT)
 
 
 def _layers(network: Any, out_key: NestedKey) -> dict[str, Any] | None:
@@ -59,7 +65,7 @@ def _layers(network: Any, out_key: NestedKey) -> dict[str, Any] | None:
     is_tied = len({id(layer) for layer in linear}) < len(linear)  # TorchRL uses its last weights
     if is_tied or not all(map(_is_standard, layers.values())):
         return None
-    return None if any(map(_is_altered, [network, body, *layers.values()])) else layers
+    return None if any(map(is_altered, [network, body, *layers.values()])) else layers
 
 
 def _is_standard(layer: nn.Module) -> bool:
@@ -71,7 +77,7 @@ def _is_standard(layer: nn.Module) -> bool:
     return own["bias"] is None or own["bias"].ndim == 1
 
 
-def _is_altered(module: nn.Module) -> bool:
+def is_altered(module: nn.Module) -> bool:
     """Pruning and spectral norm, for instance, work through hooks."""
     return bool(
         module._forward_hooks
