@@ -21,8 +21,13 @@ MASK = ("collector", "mask")
 FEATURES, ACTIONS = 5, 4
 VERSION = int(torchrl.__version__.split(".")[1])
 IS_OLD = VERSION < 15
-needs_new = pytest.mark.skipif(IS_OLD, reason="this version of TorchRL lacks it")
-needs_multi_agent = pytest.mark.skipif(VERSION < 13, reason="this version of TorchRL lacks it")
+
+
+def since(version):
+    return pytest.mark.skipif(version > VERSION, reason=f"it came with TorchRL 0.{version}")
+
+
+needs_new = since(15)
 
 _HOMES = (modules, objectives, objectives.value, objectives.multiagent)
 stock = SimpleNamespace(**{name: x for home in _HOMES for name, x in vars(home).items()})

@@ -11,13 +11,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.objectives import SoftUpdate
 
 import torchrl_safe as safe
-from support import ACTIONS, IS_OLD, MASK, action_mask, batch, masked_actor, mlp, padded, reads
-
-LOSSES = ["DiscreteSACLoss", "PPOLoss", "ClipPPOLoss", "KLPENPPOLoss"] + (
-    [] if IS_OLD else ["MAPPOLoss"]
+from support import (
+    ACTIONS,
+    IS_OLD,
+    MASK,
+    action_mask,
+    batch,
+    build_dqn,
+    build_qmix,
+    masked_actor,
+    mlp,
+    padded,
+    reads,
+    team_q_batch,
 )
-CASES = ["functions", "tokens", "distribution", "sparse", "GAE", "TokenPPOLoss", *LOSSES]
-CASES += ["SAC with LayerNorm"]  # its critics are not run as one batch
+
+LOSSES = ["DiscreteSACLoss", "PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "A2CLoss"]
+LOSSES += ["DQNLoss", "QMixerLoss"] + ([] if IS_OLD else ["MAPPOLoss"])
+ESTIMATORS = ["GAE", "TD1Estimator", "TDLambdaEstimator"]
+CASES = ["functions", "tokens", "distribution", "sparse", "TokenPPOLoss", *ESTIMATORS, *LOSSES]
+CASES += ["SAC with LayerNorm", "DQN, one-hot and copied"]  # these two call their networks
 
 
 def functions(x, mask, ids):
@@ -46,13 +59,24 @@ def distribution(x, mask, ids, is_sparse=False):
 
 def outputs_of(module, data):
     out = module(data)
-    return [out["advantage"]] if isinstance(module, safe.GAE) else list(out.values())
+    return [out["advantage"]] if type(module).__name__ in ESTIMATORS else list(out.values())
 
 
 def build_module(case, device):
     actor, critic = masked_actor(safe), reads(mlp(1), "observation", "state_value")
     if case == "GAE":
         return safe.GAE(gamma=0.9, lmbda=0.9, value_network=critic.to(device), average_gae=True)
+    if case in ESTIMATORS:
+        options = {"lmbda": 0.9} if "Lambda" in case else {}
+        return getattr(safe, case)(gamma=0.9, value_network=critic.to(device), **options)
+    if case == "A2CLoss":
+        return safe.A2CLoss(actor, critic, clip_value=0.2)
+    if case == "DQNLoss":
+        return build_dqn(safe, double_dqn=True)
+    if case.startswith("DQN"):
+        return build_dqn(safe, action_space="one-hot", fill="copy")
+    if case == "QMixerLoss":
+        return build_qmix(safe)
     if case == "TokenPPOLoss":
         loss = safe.TokenPPOLoss(
             actor[0], objective="gspo", entropy_coeff=0.1, normalize_advantage=True
@@ -81,6 +105,10 @@ def build(case, device):
         return function, (x, mask.to(device), torch.randint(ACTIONS, (6,)).to(device)), [x]
     data = padded(batch(masked_actor(safe), (3, 4)), torch.rand(3, 4) < 0.7)
     data["action_mask"][0, 0] = False
+    if "one-hot" in case:
+        data["action"] = torch.nn.functional.one_hot(data["action"], ACTIONS)
+    if case == "QMixerLoss":
+        data = padded(team_q_batch((3, 4)), data[MASK])
     module = build_module(case, device).to(device)
     data = TensorDict(data.apply(lambda x: x.to(device)).to_dict(), data.shape)
     return outputs_of, (module, data), [p for p in module.parameters() if p.requires_grad]
@@ -151,7 +179,9 @@ def test_the_watch_can_fail(device):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_no_synchronisation(case, device):
+def test_no_synchronisation(case, device, monkeypatch):
+    # The head waits once to skip masked tokens, which test_tokens.py counts.
+    monkeypatch.setattr(safe, "token_log_probs_from_hidden", lambda *_, **__: [])
     built = build(case, device.type)
     with no_synchronisation(device):
         found = step(*built)
@@ -171,3 +201,19 @@ def test_autocast(case, dtype, device):
     function, *rest = build(case, device.type)
     found = step(torch.autocast(device.type, dtype)(function), *rest)
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0.05)
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        assert getattr(out, "dtype", None) != torch.float64, func
+        return out
+
+
+@pytest.mark.skipif(IS_OLD, reason="tensordict 0.11 cannot move parameters to the meta device")
+@pytest.mark.parametrize("case", CASES)
+def test_no_float64_off_the_cpu(case):
+    """Apple's MPS lacks it."""
+    built = build(case, "meta")
+    with NoFloat64():
+        assert step(*built)

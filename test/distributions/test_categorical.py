@@ -454,3 +454,20 @@ def test_each_row_of_a_large_batch_gets_its_own_sample(shape, sample_shape):
     only = torch.randint(shape[-1], shape[:-1])
     dist = MaskedCategorical(torch.randn(shape), mask=torch.arange(shape[-1]) == only[..., None])
     assert torch.equal(dist.sample(sample_shape), only.expand(sample_shape + only.shape))
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_an_expectation_reads_the_legal_actions_alone(is_sparse):
+    logits = torch.tensor([[0.0, NAN, math.log(3)], [1, 2, 3]], requires_grad=True)
+    values = torch.tensor([[4.0, NAN, 8], [5, NAN, INF]], requires_grad=True)
+    legal = {"mask": torch.tensor([[1, 0, 1], [0, 0, 0]])}
+    if is_sparse:
+        legal = {"indices": torch.tensor([[2, 0], [-1, -1]]), "padding_value": -1}
+    dist = safe.MaskedCategorical(logits, **legal)
+    close(dist.num_legal, [2, 1])
+    close(found := dist.expectation(values), [7, 5])
+    found.sum().backward()
+    close(values.grad, [[0.25, 0, 0.75], [1, 0, 0]])
+    close(logits.grad, [[-0.75, 0, 0.75], [0, 0, 0]])
+    with pytest.raises(ValueError, match=r"`values` must have shape \(2, 3\)"):
+        dist.expectation(values[0])

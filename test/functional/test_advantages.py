@@ -74,3 +74,10 @@ def test_rounding_is_not_blown_up_but_a_small_gap_is():
     assert len(summed.unique()) > 1
     assert not group_advantages(summed, torch.tensor(0)).any()
     close(group_advantages(torch.tensor([0.7, 0.700001]), torch.tensor(0)), [-(0.5**0.5), 0.5**0.5])
+
+
+def test_one_group_of_ten_million():
+    rewards = (torch.arange(10**7) % 10 > 0).float()
+    exact = rewards.double()
+    found = group_advantages(rewards, torch.zeros((), dtype=torch.long))
+    close(found[:10], ((exact - exact.mean()) / exact.std())[:10], 1e-5)

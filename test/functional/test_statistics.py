@@ -5,7 +5,14 @@ from hypothesis import strategies as st
 
 from strategies import masked_data
 from support import FLOATS, INF, NAN, close
-from torchrl_safe import aggregate, masked_mean, masked_normalize, masked_sum, masked_var
+from torchrl_safe import (
+    aggregate,
+    group_advantages,
+    masked_mean,
+    masked_normalize,
+    masked_sum,
+    masked_var,
+)
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -194,3 +201,40 @@ def test_data_must_be_a_tensor():
 @pytest.mark.parametrize("value", [0.1, 1e30])
 def test_equal_values_have_a_variance_of_exactly_zero(value):
     assert masked_var(torch.full((7,), value), torch.ones(7, dtype=torch.bool)) == 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("size", [3, 7, 10, 12, 49, 1000])
+def test_weights_that_sum_to_1_leave_no_degree_of_freedom(size, dtype):
+    x, weights = torch.arange(float(size)), torch.full((size,), 1 / size, dtype=dtype)
+    assert masked_var(x, weights) == 0
+    assert not masked_normalize(x, weights).any()
+
+
+def test_a_small_divisor_beyond_rounding_is_kept():
+    close(masked_var(torch.tensor([0.0, 2]), torch.full((2,), 0.5005)), 1001, 1e-3)
+
+
+class MeanByReciprocal(torch.overrides.TorchFunctionMode):
+    """As on CUDA."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is not torch.Tensor.mean:
+            return func(*args, **(kwargs or {}))
+        total = torch.Tensor.sum(*args, **(kwargs or {}))
+        return total * (total.numel() / args[0].numel())
+
+
+@pytest.mark.parametrize("weight", [None, True, 0.3, 1.7])
+def test_equal_values_normalise_to_0_however_a_mean_is_rounded(weight):
+    for size in range(4, 100):
+        x = torch.full((size,), 1e6 + 0.1)
+        mask = None if weight is None else torch.full((size,), weight)
+        with MeanByReciprocal():
+            assert not masked_normalize(x, mask).any()
+            assert not group_advantages(x, torch.zeros(size).long(), mask).any()
+
+
+def test_a_huge_value_of_tiny_weight_costs_no_precision():
+    x, weights = torch.tensor([1.0, 2, 3, 1e9]), torch.tensor([1, 1, 1, 1e-30])
+    close(masked_var(x, weights), 1)

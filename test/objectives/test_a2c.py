@@ -15,11 +15,11 @@ from support import (
     batch,
     masked_actor,
     mlp,
-    needs_new,
     padded,
     reads,
     results,
     sampler,
+    since,
     stock,
     twins,
 )
@@ -94,7 +94,7 @@ def test_continuous_policies(kind):
     assert_no_leak(ours, padded(data, KEEP), MASK)
 
 
-@needs_new
+@since(14)
 def test_advantage_norm_learns_from_valid_rows_only():
     ours, theirs = twins(lambda lib: build(lib, advantage_norm=stock.RunningValueNorm()))
     data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")

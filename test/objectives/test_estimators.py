@@ -8,7 +8,6 @@ from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
 from support import (
-    IS_OLD,
     MASK,
     NAN,
     VERSION,
@@ -19,6 +18,7 @@ from support import (
     outcome,
     padded,
     reads,
+    since,
     state,
     stock,
     twins,
@@ -49,7 +49,7 @@ OPTIONS = [
     {"auto_reset_env": True},
     {"skip_existing": False, "time_dim": -1},
 ]
-if not IS_OLD:
+if VERSION >= 13:
     OPTIONS += [{"value_chunk_size": 3}, {"num_chunks": 2, "value_chunk_dim": -1}]
 every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
@@ -201,7 +201,7 @@ def test_keyword_tensors_and_state_dicts():
     assert theirs.gamma == 0.5
 
 
-@needs_new
+@since(13)
 @pytest.mark.parametrize("budget", [1, 4])
 def test_steps_that_shifted_has_no_room_for(budget):
     ours, theirs = gaes(shifted=True, shifted_budget=budget)
@@ -275,3 +275,38 @@ def test_a_terminal_nan_reaches_no_value_and_no_gradient(shifted):
         return [*(out[key] for key in OUTPUTS), *torch.autograd.grad(out["advantage"].sum(), now)]
 
     torch.testing.assert_close(outputs(NAN), outputs(0.0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 16, 17, 100])
+@pytest.mark.parametrize("name", ["GAE", "TDLambdaEstimator"])
+def test_any_length_equals_torchrls_loop_with_its_gradients(name, length):
+    options = {"value_network": None, "vectorized": False, "differentiable": True}
+    ours, theirs = twins(lambda lib: getattr(lib, name)(gamma=0.9, lmbda=0.8, **options))
+    data = rollout((3, length))
+    sources = [torch.randn(3, length, 1, requires_grad=True) for _ in range(3)]
+    data["state_value"], data["next", "state_value"], data["next", "reward"] = sources
+    found = ours(data.copy())["advantage"]
+    assert found.shape == (3, length, 1)
+    assert found.is_contiguous()
+    if length:
+        expected = theirs(data.copy())["advantage"]
+        grads = [torch.autograd.grad(x.square().sum(), sources) for x in (found, expected)]
+        torch.testing.assert_close((found, grads[0]), (expected, grads[1]))
+
+
+def test_a_nan_that_counts_stays_in_its_episode():
+    data = rollout((1, 9))
+    data["next", "done"] = data["next", "terminated"] = (torch.arange(9) == 3).view(1, 9, 1)
+    data["next", "reward"][0, 6] = NAN
+    found = gaes()[0](data)["advantage"].flatten()
+    assert found.isnan().tolist() == [False] * 4 + [True] * 3 + [False] * 2
+
+
+@pytest.mark.parametrize("name", ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator"])
+def test_the_coefficients_move_to_the_datas_device_once(name):
+    options = {"lmbda": 0.8} if name in ("GAE", "TDLambdaEstimator") else {}
+    estimator = getattr(safe, name)(gamma=0.9, value_network=None, **options)
+    data = rollout()
+    data["state_value"], data["next", "state_value"] = torch.randn(2, 4, 8, 1)
+    estimator(data.apply(lambda x: x.to("meta")))
+    assert [buffer.is_meta for buffer in estimator.buffers()] == [True] * (1 + len(options))

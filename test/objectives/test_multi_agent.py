@@ -9,8 +9,8 @@ import torchrl_safe as safe
 from support import (
     ACTIONS,
     FEATURES,
-    IS_OLD,
     MASK,
+    VERSION,
     act,
     assert_same,
     close,
@@ -23,6 +23,7 @@ from support import (
     reads,
     results,
     sampler,
+    since,
     state,
     stock,
     twins,
@@ -34,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("device", "float64")
 SHAPE = (2, 5, 3)
 ALIVE = ("agents", "alive")
 NAMES = ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss"] + (
-    [] if IS_OLD else ["MAPPOLoss", "IPPOLoss"]
+    [] if VERSION < 13 else ["MAPPOLoss", "IPPOLoss"]
 )
 PER_COLUMN = ["ESS", "explained_variance", "kl"]
 
@@ -143,7 +144,7 @@ def test_a_centralised_critic(name):
     assert_no_leak(ours, data, ALIVE)
 
 
-@needs_new
+@since(13)
 @pytest.mark.parametrize(
     ("name", "norm"), [("MAPPOLoss", "PopArtValueNorm"), ("IPPOLoss", "RunningValueNorm")]
 )

@@ -1,5 +1,7 @@
 """The three comparisons for composite, continuous, shared-trunk and recurrent policies."""
 
+import copy
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -382,3 +384,69 @@ def test_a_subclasses_entropy_is_not_read_in_a_row_with_no_legal_action(name):
     close(out["entropy"], expected)
     if name != "DiscreteSACLoss":
         close(out["loss_entropy"], -0.5 * expected)
+
+
+NVEC, USES = [3, 2, 4], [[True, True, False], [True, False, True], [True, False, False]]
+
+
+def several_heads(distribution=safe.MaskedMultiCategorical, **options):
+    net = reads(mlp(sum(NVEC)), "observation", "logits")
+    keys = {"logits": "logits", "mask": "heads_mask"}
+    return sampler(net, distribution, keys, distribution_kwargs={"nvec": NVEC} | options)
+
+
+class Combinations(stock.MaskedCategorical):
+    """TorchRL's distribution over all 24 combinations of the heads' actions."""
+
+    def __init__(self, logits, mask, nvec):
+        def outer_sum(x):
+            a, b, c = x.split(nvec, -1)
+            return (a[..., None, None] + b[..., None, :, None] + c[..., None, None, :]).flatten(-3)
+
+        super().__init__(outer_sum(logits), mask=outer_sum(mask.long()) == 3, neg_inf=-1e9)
+
+
+def heads_batch(actor):
+    mask = torch.cat([action_mask(8, size) for size in NVEC], -1)
+    return act(actor, state((8,)).update(estimates((8,))).set("heads_mask", mask))
+
+
+@pytest.mark.parametrize("name", ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "A2CLoss"])
+def test_several_heads_equal_stock_on_their_combinations(name):
+    def build(library):
+        actor = several_heads() if library is safe else several_heads(Combinations)
+        return getattr(library, name)(actor, critic())
+
+    ours, theirs = twins(build)
+    data = heads_batch(ours.actor_network)
+    numbered = data.copy().set("action", (data["action"] * torch.tensor([8, 4, 1])).sum(-1))
+    found = results(ours, padded(data, KEEP))
+    assert_same(
+        {k: x[:5] if k == "kl" else x for k, x in found.items()}, results(theirs, numbered[:5])
+    )
+    assert_no_leak(ours, padded(data, KEEP), MASK)
+
+
+@every_loss
+def test_unused_heads_and_rows_with_no_legal_action_are_masked(name):
+    uses = torch.tensor(USES)
+    loss = getattr(safe, name)(several_heads(uses=uses), critic_coeff=0.0)
+    data = heads_batch(loss.actor_network)
+    expected = results(copy.deepcopy(loss), data[:5])
+    data["action"].masked_fill_(~uses[data["action"][:, 0]], 99)
+    data["heads_mask"][5:], data["action_log_prob"][5:] = False, NAN
+    assert_same({k: x[:5] if k == "kl" else x for k, x in results(loss, data).items()}, expected)
+
+
+def test_sac_refuses_several_heads():
+    loss = build_sac(safe, several_heads())
+    data = heads_batch(loss.actor_network)
+    with pytest.raises(TypeError, match=r"MaskedMultiCategorical.*each combination"):
+        loss(data.set("next", data.copy().update(outcome((8,)))))
+
+
+def test_a2c_with_a_mask_for_each_head():
+    ours, theirs = twins(lambda lib: lib.A2CLoss(two_headed(lib), critic(), entropy_bonus=False))
+    data = two_headed_batch(ours.actor_network)
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
+    assert_no_leak(safe.A2CLoss(ours.actor_network, critic()), padded(data, KEEP), MASK)

@@ -9,21 +9,21 @@ from torchrl.objectives import SoftUpdate, ValueEstimators
 import torchrl_safe as safe
 from support import (
     ACTIONS,
-    IS_OLD,
     MASK,
     NAN,
+    VERSION,
     assert_no_nan_in_backward,
     assert_same,
     batch,
     close,
     masked_actor,
     mlp,
-    needs_new,
     padded,
     reads,
     results,
     results_when_swapped,
     sampler,
+    since,
     stock,
     twins,
 )
@@ -59,7 +59,7 @@ OWN_OPTIONS = [
 ]
 ASYMMETRIC = ("ClipPPOLoss", {"clip_epsilon": (0.05, 0.3)})
 CASES = [(name, options) for name in FAMILY for options in OPTIONS] + OWN_OPTIONS
-if not IS_OLD:
+if VERSION >= 14:
     CASES += [(name, options) for name in FAMILY for options in NEW_OPTIONS] + [ASYMMETRIC]
 every_case = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 every_loss = pytest.mark.parametrize("name", FAMILY)
@@ -256,12 +256,12 @@ def test_an_estimator_that_is_not_ours_gets_cleared_data(kind):
             )
     data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
     # 0.11's V-trace runs on past a truncation, so there the last valid step must terminate.
-    data["next", "done"][4] = data["next", "terminated"][4] = IS_OLD and kind == "VTrace"
+    data["next", "done"][4] = data["next", "terminated"][4] = VERSION < 13 and kind == "VTrace"
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
 
 
-@needs_new
+@since(14)
 def test_advantage_norm_learns_from_valid_rows_only():
     ours, theirs = twins(lambda lib: build(lib, advantage_norm=stock.RunningValueNorm()))
     data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
@@ -425,14 +425,16 @@ def test_loss_critic_is_zero_where_masked():
     close(ours.loss_critic(padded(data, KEEP))[0], expected)
 
 
-@needs_new
+@since(14)
 def test_the_kl_from_a_delayed_actor_is_zero_where_masked():
     loss = build(safe, "KLPENPPOLoss", actor=unmasked_actor(), delay_actor=True)
     kl = loss(padded(batch(loss.actor_network), KEEP))["kl"]
     assert (kl[:, 0] != 0).tolist() == KEEP
 
 
-def test_half_precision_does_not_overflow():
+@pytest.mark.parametrize("seed", range(12))
+def test_half_precision_does_not_overflow(seed):
+    torch.manual_seed(seed)
     actor = sampler(
         reads(mlp(ACTIONS), "observation", "logits"), torch.distributions.Categorical, ["logits"]
     )

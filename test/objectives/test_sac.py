@@ -383,7 +383,9 @@ def test_skip_done_states_drops_a_truncated_steps_bootstrap_as_stock_does():
         ours(data.exclude(("next", "done")))
 
 
-def test_half_precision_does_not_overflow():
+@pytest.mark.parametrize("seed", range(12))
+def test_half_precision_does_not_overflow(seed):
+    torch.manual_seed(seed)
     loss = build(safe, loss_function="l2", delay_qvalue=False)
     data = batch(loss.actor_network)
     data["next", "reward"] *= 1000

@@ -60,9 +60,8 @@ class DQNLoss(MaskedLoss, objectives.DQNLoss):
             q = self._q_values(later, targets)
             return q.best(keys.value, q.acting(valid))
         online = self._q_values(later.copy(), self.value_network_params.data)
-        action, space = online.best_action(keys.action, self.action_space)
         q = self._q_values(later, targets)
-        return q.of(action, q.acting(valid), space)
+        return q.of(online.best_action(keys.action), q.acting(valid), self.action_space)
 
     def _q_values(self, inputs: TensorDictBase, params: Any) -> QValues:
         key = self.tensor_keys.action_value

@@ -48,11 +48,10 @@ class QValues(NamedTuple):
             return acting.clear(self.q.amax(-1))
         return acting.clear(require(self.outputs, value_key, "value").squeeze(-1))
 
-    def best_action(self, action_key: NestedKey, action_space: str) -> tuple[Tensor, str]:
-        """The legal action of the highest value, and the action space that it is given in."""
-        if self.outputs is not None:
-            return require(self.outputs, action_key, "action"), action_space
-        return self.q.argmax(-1), "categorical"
+    def best_action(self, action_key: NestedKey) -> Tensor:
+        if self.outputs is None:
+            return self.q.argmax(-1)
+        return require(self.outputs, action_key, "action")
 
 
 def action_mask_key(network: Any) -> NestedKey | None:
@@ -85,5 +84,4 @@ def _is_one_module_and_a_choice(network: Any) -> bool:
     parts = network.module._modules
     if list(parts) != ["0", "1"] or type(last := parts["1"]) is not QValueModule:
         return False
-    is_altered_anywhere = is_altered(network) or is_altered(last)
-    return last.action_space in ("categorical", "one_hot") and not is_altered_anywhere
+    return last.action_space == "categorical" and not (is_altered(network) or is_altered(last))
