@@ -4,9 +4,12 @@ BIN := .venv/bin
 OLD_BIN := .venv-benchmarl/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
+VERSIONS := 0.12 0.13 0.14
+COMPARISONS := test/distributions test/modules test/objectives test/test_differential.py \
+	-k "(stock or torchrl or estimators or random_cases) and not poison"
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
-.PHONY: demo test test-benchmarl lint docs twins curves figures gpu-check
+.PHONY: demo test test-benchmarl test-versions lint docs twins curves figures gpu-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/nan_demo.py
@@ -18,6 +21,10 @@ test: .venv/.everything
 test-benchmarl: .venv-benchmarl/.everything
 	$(OLD_BIN)/python -c "import torchrl_safe.benchmarl"
 	$(OLD_BIN)/python $(PYTEST)
+
+# The versions between those two, against their own classes.
+test-versions: $(VERSIONS:%=.venv/torchrl-%)
+	for folder in $^; do PYTHONPATH=$$folder $(BIN)/python $(PYTEST) $(COMPARISONS) || exit; done
 
 lint: .venv/.everything
 	$(BIN)/ruff check .
@@ -54,6 +61,10 @@ gpu-check:
 .venv/.everything: .venv/.examples
 	$(BIN)/python $(INSTALL) --editable ".[test,llm,dev]"
 	touch $@
+
+.venv/torchrl-%: .venv/.everything
+	rm -rf $@
+	$(BIN)/python $(INSTALL) --no-deps --target $@ "torchrl==$*.*" "tensordict==$*.*"
 
 # Without its dependencies BenchMARL leaves out torchvision and av, which only record videos.
 .venv-benchmarl/.everything: .venv-benchmarl/.torch setup.py

@@ -2,7 +2,9 @@ site_name: torchrl_safe
 nav:
   - The guarantee: index.md
   - Moving from TorchRL: from-torchrl.md
+  - Trainers: trainers.md
   - Examples: examples.md
+  - Games: games.md
   - Multi-agent: multi-agent.md
   - Language models: language-models.md
   - The leak audit: audit.md

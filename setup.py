@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 
 SOURCE = (Path(__file__).parent / "torchrl_safe" / "__init__.py").read_text(encoding="utf-8")
 EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
+EXAMPLES += ["pettingzoo>=1.25", "pygame-ce", "tensorboard"]
 
 setup(
     name="torchrl_safe",
@@ -15,13 +16,13 @@ setup(
     license="MIT",
     python_requires=">=3.10",
     packages=find_packages(include=["torchrl_safe*"]),
-    package_data={"torchrl_safe": ["py.typed"]},
+    package_data={"torchrl_safe": ["py.typed", "objectives/*.pyi"]},
     install_requires=["torch>=2.7", "tensordict>=0.11", "torchrl>=0.11,<0.16"],
     extras_require={
         "examples": EXAMPLES,
         "llm": ["transformers", "tqdm", "tyro"],
         "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
-        "test": [*EXAMPLES, "hypothesis", "pytest", "pytest-xdist"],
+        "test": [*EXAMPLES, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
         "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "ruff"],
     },
 )

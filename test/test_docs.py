@@ -11,18 +11,18 @@ from torchrl_safe import testing
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = [
-    pytest.param(code, id=f"{page.stem}-{index}")
+    pytest.param(page.stem, code, id=f"{page.stem}-{index}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
 ]
 
 
-@pytest.mark.parametrize("code", BLOCKS)
-def test_code_runs(code):
+@pytest.mark.parametrize(("page", "code"), BLOCKS)
+def test_code_runs(page, code):
     if "benchmarl" in code:
         pytest.importorskip("benchmarl")
-    if IS_OLD and "MAPPOLoss" in code:
-        pytest.skip("TorchRL 0.11 lacks this")
+    if IS_OLD and (page == "trainers" or "MAPPOLoss" in code or "transformers" in code):
+        pytest.skip("this recipe is for TorchRL 0.15")
     exec(code, {})
 
 

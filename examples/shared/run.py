@@ -118,7 +118,7 @@ def library(impl: str) -> Any:
 
 def finite_total(losses: TensorDictBase) -> torch.Tensor:
     """The sum of the losses. If it is not finite, the run stops."""
-    terms = {name: value for name, value in losses.items() if name.startswith("loss_")}
+    terms = {name: value for name, value in losses.items() if name.startswith("loss")}
     total = sum(terms.values())
     if not total.isfinite():
         found = ", ".join(f"{name} = {value.item():.4g}" for name, value in terms.items())

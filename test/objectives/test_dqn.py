@@ -238,3 +238,16 @@ def test_a_plain_mlp_is_run_directly_and_any_other_network_is_called(layer, is_c
     with mock.patch.object(stock.QValueModule, "forward", autospec=True, side_effect=real) as spy:
         assert_same(results(ours, padded(data, KEEP)), expected)
     assert spy.called == is_called
+
+
+@pytest.mark.parametrize("double_dqn", [False, True])
+def test_tied_one_hot_actions_are_worth_one_of_them(double_dqn):
+    """Stock adds them up, and in half precision ties are common."""
+    table = nn.Embedding.from_pretrained(torch.full((1, ACTIONS), 3.0), freeze=False)
+    network = q_network(reads(table, "observation", "action_value"), one_hot=True)
+    loss = safe.DQNLoss(network, action_space="one-hot", double_dqn=double_dqn, reduction="none")
+    stock.SoftUpdate(loss, eps=0.5)
+    data = q_batch(one_hot=True)
+    data["observation"] = data["next", "observation"] = torch.zeros(8, dtype=torch.long)
+    target = data["next", "reward"] + 0.99 * 3 * ~data["next", "terminated"]
+    close(loss(data)["loss"], (3 - target.squeeze(-1)) ** 2)

@@ -169,7 +169,10 @@ def test_the_losses_estimators(kind, options, average_rewards):
     data = rollout()
     if not average_rewards:
         assert_stretches_match(ours, theirs, data)
-    row = padded(data, KEEP)[0]
+    row = padded(data, KEEP)[0].clone()
+    if average_rewards and (kind, VERSION) == ("TDLambda", 13):  # which drops its own result
+        reward = data["next", "reward"][0, :4]
+        reward.copy_((reward - reward.mean()) / reward.std())
     close(ours(row.clone())["advantage"][:4], theirs(data[0, :4].clone())["advantage"])
     close(ours.value_estimate(row.clone())[:4], theirs.value_estimate(data[0, :4].clone()))
     assert_no_leak(ours, padded(data, KEEP), MASK)

@@ -22,6 +22,7 @@ from support import (
     FEATURES,
     MASK,
     NAN,
+    VERSION,
     act,
     action_mask,
     assert_same,
@@ -415,7 +416,8 @@ def heads_batch(actor):
 def test_several_heads_equal_stock_on_their_combinations(name):
     def build(library):
         actor = several_heads() if library is safe else several_heads(Combinations)
-        return getattr(library, name)(actor, critic())
+        # Before 0.14, stock's A2C cannot take the entropy of a subclass.
+        return getattr(library, name)(actor, critic(), entropy_bonus="PPO" in name or VERSION >= 14)
 
     ours, theirs = twins(build)
     data = heads_batch(ours.actor_network)
@@ -445,8 +447,13 @@ def test_sac_refuses_several_heads():
         loss(data.set("next", data.copy().update(outcome((8,)))))
 
 
-def test_a2c_with_a_mask_for_each_head():
-    ours, theirs = twins(lambda lib: lib.A2CLoss(two_headed(lib), critic(), entropy_bonus=False))
-    data = two_headed_batch(ours.actor_network)
-    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
-    assert_no_leak(safe.A2CLoss(ours.actor_network, critic()), padded(data, KEEP), MASK)
+def test_a2c_with_a_mask_for_each_head_has_ppos_gradient_at_a_ratio_of_1():
+    """Stock's A2C takes no composite policy with several actions."""
+    ours, theirs = twins(
+        lambda lib: (lib.A2CLoss if lib is safe else lib.PPOLoss)(two_headed(lib), critic())
+    )
+    with torch.no_grad():
+        data = ours.actor_network(two_headed_batch(ours.actor_network))
+    found, expected = results(ours, padded(data, KEEP)), results(theirs, data[:5])
+    assert_same(found, {key: expected[key] for key in found}, skip=["loss_objective"])
+    assert_no_leak(ours, padded(data, KEEP), MASK)

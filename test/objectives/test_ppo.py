@@ -255,8 +255,8 @@ def test_an_estimator_that_is_not_ours_gets_cleared_data(kind):
                 stock.GAE(gamma=0.9, lmbda=0.8, value_network=loss.critic_network)
             )
     data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
-    # 0.11's V-trace runs on past a truncation, so there the last valid step must terminate.
-    data["next", "done"][4] = data["next", "terminated"][4] = VERSION < 13 and kind == "VTrace"
+    # Before 0.14, V-trace runs on past a truncation, so the last valid step must terminate.
+    data["next", "done"][4] = data["next", "terminated"][4] = VERSION < 14 and kind == "VTrace"
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -63,10 +63,6 @@ class Mask:
         keep = as_bool(mask)
         check_broadcast("mask", mask, data.shape, f"`{name}`")
         return Mask(keep, mask.clone() if mask.is_floating_point() else None, group)
-
-    def local(self) -> Mask:
-        """The same mask, for statistics of this rank alone."""
-        return replace(self, group=None)
 
     def keep_for(self, x: Tensor) -> Tensor | None:
         """The booleans, in a shape that broadcasts to `x`."""

@@ -30,9 +30,11 @@ def lambda_returns(
     reward: Tensor, next_value: Tensor, done: Tensor, gamma: Tensor, lmbda: Tensor | float, dim: int
 ) -> Tensor:
     """TD(λ) (Sutton 1988): `G[t] = r + γ·((1 − λ)·V[t + 1] + λ·G[t + 1])`."""
-    goes_on = _goes_on(done)
-    goes_on.narrow(dim, done.shape[dim] - 1, min(1, done.shape[dim])).zero_()
-    carried = lmbda * goes_on.to(torch.result_type(reward, next_value))
+    size, later_dims = done.shape[dim], done.ndim - 1 - dim % done.ndim
+    is_last = (torch.arange(size, device=done.device) == size - 1).view(size, *[1] * later_dims)
+    carried = lmbda * _goes_on(done | is_last).to(
+        torch.promote_types(reward.dtype, next_value.dtype)
+    )
     return discounted_sums(reward + gamma * (1 - carried) * next_value, gamma * carried, dim)
 
 

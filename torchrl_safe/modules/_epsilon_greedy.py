@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -26,7 +28,7 @@ class EGreedyModule(modules.EGreedyModule):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Replace each action, with probability `eps`, by a legal one that is drawn uniformly."""
-        spec = None if self.spec is None else self.spec[self.action_key]
+        spec: Any = None if self.spec is None else self.spec[self.action_key]
         if self.action_mask_key is None or type(spec) not in (Categorical, OneHot):
             return super().forward(tensordict)
         *above, name = path(self.action_key)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, dispatch
+from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl import objectives
 
 from ..data._alignment import pad_right
+from ..data._keys import path
 from ..functional._mask import widen
 from ._shared.actor_critic import ActorCritic, check_advantage
 from ._shared.policy import Policy
@@ -52,3 +54,10 @@ class A2CLoss(ActorCritic, objectives.A2CLoss):
         loss, clip_fraction, *_ = self._fit_critic(inputs, valid)
         loss = loss if self.critic_coeff is None else self.critic_coeff * loss
         return valid.clear(loss), clip_fraction
+
+    def _data_keys(self) -> list[NestedKey]:
+        """TorchRL's own list fails on a policy with several actions."""
+        keys, actor = self.tensor_keys, self.actor_network.in_keys
+        later = [path("next", key) for key in (keys.reward, keys.done, keys.terminated, *actor)]
+        actions = keys.action if isinstance(keys.action, list) else [keys.action]
+        return list(dict.fromkeys([*actions, *later, *actor, *self.critic_network.in_keys]))

@@ -5,24 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl.objectives import multiagent
 
 from ..data._keys import require
 from ..data._validity import Validity
-from ..functional._checks import check_choice
-from ..functional._critics import DISTANCES, distance
-from ..functional._mask import as_bool, widen
-from ._shared.masked_loss import MaskedLoss
+from ..functional._mask import as_bool
 from ._shared.parameters import holding
-from ._shared.q_network import QValues, action_mask_key, run_q_network
+from ._shared.q_learning import QLearning
 from ._shared.signatures import drop_in
 
 
 @drop_in
-class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
+class QMixerLoss(QLearning, multiagent.QMixerLoss):
     """TorchRL's `QMixerLoss`, over the legal actions and the agents that count.
 
     An agent that is masked, or has no legal action, gives the mixer 0, and the team's step counts
@@ -32,11 +29,6 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
     It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        check_choice("loss_function", self.loss_function, DISTANCES)
-        self._action_mask_key = action_mask_key(self.local_value_network)
-
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
@@ -45,16 +37,10 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
         q = self._q_values(current, self.local_value_network_params)
         acting = q.acting(valid)
 
-        each = q.of(require(tensordict, keys.action, "action"), acting, self.action_space)
+        each = q.of(require(tensordict, keys.action, "action"), acting)
         chosen = self._mix(current, each, acting, self.mixer_network_params)
         survivors = self._survivors(tensordict, valid, each.shape)
-        target = self._bootstrap(tensordict, acting, self._next_value(current, survivors))
-        loss = distance(chosen, target, self.loss_function)
-
-        td_error = acting.clear((chosen - target).detach().square())
-        tensordict.set(keys.priority, td_error.unsqueeze(-1), inplace=True)
-        loss = acting.reduce(loss, "mean", self._priority_weight(tensordict))
-        return TensorDict({"loss": loss}, [])
+        return self._td_loss(tensordict, chosen, self._next_value(current, survivors), acting)
 
     def _survivors(self, data: TensorDictBase, valid: Validity, agents: torch.Size) -> Validity:
         """The agents that count in the next state too, by the masks that "next" holds."""
@@ -82,8 +68,8 @@ class QMixerLoss(MaskedLoss, multiagent.QMixerLoss):
         inputs.set(keys.local_value, each.unsqueeze(-1))
         with holding(self.mixer_network, params):
             team = require(self.mixer_network(inputs), keys.global_value, "global_value")
-        return acting.clear(widen(team).squeeze(-1))
+        return acting.clear(team.squeeze(-1))
 
-    def _q_values(self, inputs: TensorDictBase, params: Any) -> QValues:
-        key = self.tensor_keys.action_value
-        return run_q_network(self.local_value_network, params, inputs, key, self._action_mask_key)
+    @property
+    def _q_network(self) -> Any:
+        return self.local_value_network
