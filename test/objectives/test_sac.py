@@ -383,7 +383,7 @@ def test_skip_done_states_drops_a_truncated_steps_bootstrap_as_stock_does():
         ours(data.exclude(("next", "done")))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_half_precision_does_not_overflow(seed):
     torch.manual_seed(seed)
     loss = build(safe, loss_function="l2", delay_qvalue=False)

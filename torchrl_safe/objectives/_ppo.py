@@ -124,8 +124,8 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         delayed = self._delayed_distribution(untouched)
         proximal = None if delayed is None else self._policy(delayed, data, valid)
 
-        log_prob = policy.log_prob(data)
-        behaviour = policy.stored_log_prob(data, self._log_prob_keys())
+        log_prob = widen(policy.log_prob(data))
+        behaviour = widen(policy.stored_log_prob(data, self._log_prob_keys()))
         if behaviour.shape != log_prob.shape:
             raise ValueError(
                 f"The stored `sample_log_prob` has shape {tuple(behaviour.shape)}, but the actor "
@@ -133,7 +133,7 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
             )
         check_advantage(advantage, log_prob, data.batch_dims)
         anchor = behaviour if proximal is None else proximal.log_prob(data)
-        log_ratio = widen(log_prob - anchor).unsqueeze(-1)
+        log_ratio = (log_prob - anchor).unsqueeze(-1)
         log_weight = None if proximal is None else (anchor - behaviour).unsqueeze(-1)
         if self.max_importance_ratio is not None:
             room = self.max_importance_ratio.log() - log_ratio.detach()
