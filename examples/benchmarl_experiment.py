@@ -58,8 +58,7 @@ class Recorder(Callback):
         self.report.record(with_team_return(batch))
 
     def on_train_end(self, training_td: TensorDictBase, group: str) -> None:
-        losses = training_td.mean()
-        finite_total(losses.rename_key_("loss", "loss_q") if "loss" in losses else losses)
+        finite_total(training_td.mean())
         self.report.end_batch(self.experiment.losses["agents"], training_td)
 
 

@@ -74,7 +74,6 @@ def qmix(net: nn.Module, env: ForagingBatch, settings: Settings, rl: Any) -> tup
     loss = rl.QMixerLoss(policy, mix, action_space="categorical")
     loss.make_value_estimator(gamma=settings.gamma)
     # The training loop descends on the outputs whose names start with "loss_".
-    loss.register_forward_hook(lambda _loss, _batch, out: out.rename_key_("loss", "loss_q"))
     return policy, loss
 
 
