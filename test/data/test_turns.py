@@ -121,6 +121,17 @@ def test_a_turn_that_is_cut_off_turn_is_masked(cut, is_on_turn):
     assert out["next", "reward"][:3, 0].tolist() == [3, 12 * is_on_turn, 0]
 
 
+@pytest.mark.parametrize("missing", [[], [("next", "terminated")]], ids=str)
+def test_a_seam_is_a_truncation(missing):
+    data = game([T, F, T, F, F], [1, 1, 100, 100], terminated=[3]).exclude(*missing)
+    data["collector", "traj_ids"] = torch.tensor([0, 0, 1, 1])
+    data["is_init"] = torch.zeros(4, 1, dtype=torch.bool)
+    out = own_turns(data, "turn")
+    close(targets(out), [2, 200, 0, 0])
+    assert out["next", "terminated"][:2, 0].tolist() == [F, T]
+    assert out["is_init"][:2, 0].tolist() == [F, T]
+
+
 def test_an_estimator_stops_at_a_masked_turn_and_at_padding():
     truncated = game([T, T, F, T, F], [1, 2, 4, 8], truncated=[2], terminated=[3])
     truncated["next", "turn"][2] = False
@@ -212,6 +223,18 @@ def test_a_recurrent_state_does_not_run_into_an_episode_that_opens_off_turn():
     data = game([F, T, F, T, F, T, F, T, F], terminated=[3, 7])
     data["is_init"] = torch.tensor([T, F, F, F] * 2)[:, None]
     assert own_turns(data, "turn")["is_init"][1:5, 0].tolist() == [F, T, F, F]
+
+
+def test_an_episode_starts_after_a_masked_turn_too():
+    data = game([T, F, T, F, F], truncated=[0], terminated=[3])
+    out = own_turns(data.set("is_init", torch.zeros(4, 1, dtype=torch.bool)), "turn")
+    assert out[MASK].tolist() == out["is_init"][:, 0].tolist() == [F, T, F, F]
+
+
+def test_small_integer_rewards_do_not_wrap():
+    data = game([T, F, F], terminated=[1])
+    data["next", "reward"] = torch.full((2, 1), 100, dtype=torch.int8)
+    assert own_turns(data, "turn")["next", "reward"][0].item() == 200
 
 
 @pytest.mark.parametrize("turns", [[F], [F, F, F]])

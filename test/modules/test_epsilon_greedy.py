@@ -50,3 +50,11 @@ def test_draws_are_uniform_over_the_legal_actions():
     counts = explore(safe, Categorical, mask, eps_init=1.0).flatten().bincount()
     assert counts[1] == 0
     assert (counts[[0, 2, 3]] - 4000).abs().max() < 4 * (12000 * 2 / 9) ** 0.5
+
+
+def test_the_mask_is_needed_only_to_explore():
+    module = safe.EGreedyModule(Categorical(ACTIONS), action_mask_key="legal")
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert module(TensorDict(action=[2], batch_size=1))["action"].tolist() == [2]
+    with pytest.raises(KeyError, match="legal"):
+        module(TensorDict(action=[2], batch_size=1))

@@ -138,6 +138,17 @@ def test_only_a_terminal_nan_is_harmless():
     assert loss(data)["loss"].isnan()
 
 
+@every_option
+def test_a_nan_in_a_state_with_no_legal_action_is_harmless(options):
+    loss, data = build(safe, **options), transitions(options)
+    data["action_mask"][0] = data["next", "action_mask"][1] = False
+    expected = results(loss, data)
+    data["observation"][0] = data["next", "observation"][1] = NAN
+    assert_same(results(loss, data), expected, tol=0)
+    data["observation"][1] = NAN
+    assert loss(data)["loss"].sum().isnan()
+
+
 @pytest.mark.parametrize("options", OPTIONS[:4], ids=str)
 def test_illegal_q_values_are_never_read(options):
     def with_poison(poison):
@@ -251,3 +262,8 @@ def test_tied_one_hot_actions_are_worth_one_of_them(double_dqn):
     data["observation"] = data["next", "observation"] = torch.zeros(8, dtype=torch.long)
     target = data["next", "reward"] + 0.99 * 3 * ~data["next", "terminated"]
     close(loss(data)["loss"], (3 - target.squeeze(-1)) ** 2)
+
+
+def test_a_nested_key_written_as_a_list_is_refused_with_the_remedy():
+    with pytest.raises(TypeError, match="write a nested key as a tuple"):
+        build(safe, loss_mask_key=list(MASK))(padded(q_batch(), KEEP))

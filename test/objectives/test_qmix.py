@@ -66,7 +66,7 @@ def test_padded_equals_stock_on_the_valid_rows(options):
 @pytest.mark.parametrize("how", ["dead", "no legal action"])
 def test_an_agent_that_is_out_gives_the_mixer_0(options, how):
     ours, theirs = pair(**options)
-    data = transitions(options)
+    data = transitions(options).exclude("priority_weight")
     alive = torch.rand(8, 3) < 0.7
     alive[:5, 0], alive[5:] = True, False
     survives = alive & (torch.rand(8, 3) < 0.7)
@@ -75,14 +75,16 @@ def test_an_agent_that_is_out_gives_the_mixer_0(options, how):
     expected = results(mixing_only(theirs, ALIVE), data[:5])
 
     for step in (data, data["next"]):
-        if how == "dead":
-            step["agents", "observation"][~step[ALIVE]] = NAN
-        else:
+        step["agents", "observation"][~step[ALIVE]] = NAN
+        if how != "dead":
             step["agents", "action_mask"][~step[ALIVE]] = False
     ours.loss_mask_key = ALIVE if how == "dead" else None
     assert_same(results(ours, data), expected)
     if how == "dead":
         assert_no_leak(ours, data, ALIVE)
+        read = data.select(*ours.in_keys)
+        close(ours(read)["loss"], expected["loss"], 1e-9)
+        close(ours(**read.flatten_keys("_")), expected["loss"], 1e-9)
 
 
 def test_a_next_state_in_which_no_agent_can_move_is_worth_0():
@@ -114,3 +116,20 @@ def test_a_next_mask_that_removes_the_whole_team(agents):
     found = results(ours, data)
     data["next", "done"][:] = data["next", "terminated"][:] = True
     assert_same(found, results(theirs, data))  # the team is out while the game goes on
+
+
+def test_a_mask_is_not_needed_in_the_next_state():
+    ours, theirs = pair()
+    ours.loss_mask_key = ALIVE
+    data = team_q_batch().set(ALIVE, torch.ones(8, 3, dtype=torch.bool))
+    flat = data.select(*ours.in_keys, strict=False).flatten_keys("_")
+    close(ours(**flat), theirs(data)["loss"], 1e-9)
+
+
+def test_flags_for_each_agent_are_refused_by_name():
+    loss, data = build(safe, loss_mask_key=ALIVE), team_q_batch()
+    data[ALIVE] = data["next", ALIVE] = torch.ones(8, 3, dtype=torch.bool)
+    for flag in ("done", "terminated"):
+        data["next", flag] = torch.zeros(8, 3, 1, dtype=torch.bool)
+    with pytest.raises(ValueError, match="`reward`, `done` and `terminated` must have the shape"):
+        loss(data)

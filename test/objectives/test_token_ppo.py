@@ -343,6 +343,12 @@ def test_poison_in_a_packed_and_corrected_batch(objective, correction, level):
     assert not any(out.values())
 
 
+def test_one_id_for_each_row_packs_nothing():
+    data, loss = completions(), TokenPPOLoss(aggregation="sequence_mean", **COMMON)
+    found = loss(data.copy().set("segment_ids", torch.zeros(9, dtype=torch.long)))
+    torch.testing.assert_close(found.to_dict(), loss(data).to_dict())
+
+
 def weights_and_metrics(ratios, correction, level="token", **entries):
     """On policy and with advantages of -1, the gradient of the summed loss is the weight."""
     old = -torch.ones(1, len(ratios))

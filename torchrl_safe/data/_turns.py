@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ..functional._mask import as_bool
+from ..functional._mask import as_bool, widen
 from ._keys import Key, path, require
 
 _VALID = ("collector", "mask")
@@ -27,7 +27,8 @@ def own_turns(
     A turn spans its own step and those up to the player's next turn or the episode's end. Its
     reward is the span's sum, and the rest of `"next"` comes from the span's last step. A turn is
     masked if the batch's end, padding, a truncation or a change of `("collector", "traj_ids")`
-    cuts its span while `("next", turn_key)` is False: it has no state to bootstrap from.
+    cuts its span while `("next", turn_key)` is False: it has no state to bootstrap from. A change
+    of the ids is marked as `done`, like a truncation.
 
     Args:
         data: Steps with time as the last batch dimension. It is left as it is.
@@ -44,7 +45,9 @@ def own_turns(
     """
     _check_time(data)
     if terminated_key == "terminated" and data.get(("next", "terminated"), None) is None:
-        terminated_key = done_key
+        data = data.copy().set(
+            ("next", "terminated"), _entry(data, path("next", done_key), "done_key")
+        )
     turn = _per_step(data, path(turn_key), "turn_key")
     next_turn = _per_step(data, path("next", turn_key), "turn_key")
     done = _per_step(data, path("next", done_key), "done_key")
@@ -56,9 +59,10 @@ def own_turns(
         valid = as_bool(_per_step(data, _VALID, "data"), "collector/mask")
     turn = _read(turn, valid, "turn_key")
     terminated = _read(terminated, valid, "terminated_key")
-    done = _read(done, valid, "done_key") | terminated
     pauses = ~_following(valid)
-    is_cut = done | pauses | ~valid | _changes_trajectory(data, valid)
+    is_seam = _changes_trajectory(data, valid) & valid & ~pauses
+    done = _read(done, valid, "done_key") | terminated | is_seam
+    is_cut = done | pauses | ~valid
 
     # Every step is in one span. Those that start with no turn are never looked at again.
     is_last = is_cut | _following(turn)
@@ -75,10 +79,12 @@ def own_turns(
 
     out = _take(data.exclude("next", _VALID), source, keep)
     outcome = data.get("next").copy().set(reward_key, _span_sums(reward, span))
+    stored = outcome.get(done_key)
+    outcome.set(done_key, stored.masked_fill(is_seam.view_as(stored), 1))
     out.set("next", _take(outcome, last.gather(-1, source), keep))
     if (is_init := out.get("is_init", None)) is not None:
         # An episode may open off turn, and a recurrent state must not run on into it.
-        follows_end = _place(done.gather(-1, last), slot + 1, counts)
+        follows_end = _place(done.gather(-1, last), slot + 1, turn)
         out.set("is_init", is_init | (keep & follows_end).view_as(is_init))
     return out.set(_VALID, keep)
 
@@ -138,11 +144,12 @@ def _place(x: Tensor, slot: Tensor, chosen: Tensor) -> Tensor:
 
 def _span_sums(reward: Tensor, span: Tensor) -> Tensor:
     """Each step's span's sum. A difference of running sums would spread NaN and rounding."""
-    wide = reward.float() if reward.dtype in (torch.float16, torch.bfloat16) else reward
+    dtype = reward.dtype if reward.is_floating_point() else torch.int64
+    wide = widen(reward) if reward.is_floating_point() else reward.to(dtype)
     time = span.ndim - 1
     index = span.reshape(span.shape + (1,) * (reward.ndim - span.ndim)).expand_as(reward)
     sums = torch.zeros_like(wide).scatter_add(time, index, wide)
-    return sums.gather(time, index).to(reward.dtype)
+    return sums.gather(time, index).to(dtype)
 
 
 def _take(data: TensorDictBase, steps: Tensor, keep: Tensor) -> TensorDictBase:

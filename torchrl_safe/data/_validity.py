@@ -67,6 +67,11 @@ class Validity(Mask):
     def within_entry(self, data: TensorDictBase, key: NestedKey, invert: bool = False) -> Validity:
         """What counts here and in the mask at `key`, which is read only where this one counts."""
         key, entry = path(key), data.get(key)
+        if isinstance(entry, TensorDictBase):
+            raise TypeError(
+                f"`loss_mask_key` must name a tensor, found a tensordict at {key}. A list names "
+                "several masks; write a nested key as a tuple."
+            )
         while entry.ndim > data.batch_dims and entry.shape[-1] == 1:
             entry = entry.squeeze(-1)
         keep = as_bool(entry if entry.dtype == torch.bool else self.clear(entry), "/".join(key))
@@ -143,6 +148,13 @@ class Validity(Mask):
             elif clamp_indices and x.dtype not in (torch.bool, torch.uint8):
                 leaf.replace(by_row(partial(made_in_range, known=self._now(data, leaf)), x, keep))
         return inputs
+
+    def make_finite(self, inputs: TensorDictBase, network: Any) -> None:
+        """Replace NaN and ±inf, and nothing else, in the masked rows of what `network` reads."""
+        for leaf in leaves(inputs, network.in_keys):
+            if self.keep is not None and leaf.tensor.is_floating_point():
+                keep = self.keep_for_leaf(leaf, inputs.batch_dims)
+                leaf.replace(by_row(partial(made_finite, fill=self.fill), leaf.tensor, keep))
 
     def keep_for_leaf(self, leaf: Leaf, batch_dims: int) -> Tensor:
         """The booleans for an entry of a tensordict, which may be one agent's or shared by all."""

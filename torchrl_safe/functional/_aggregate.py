@@ -26,7 +26,8 @@ def aggregate(
 
     Args:
         loss: The last dimension runs along a sequence.
-        mask: Broadcasts to `loss`. Non-zero counts, and a float is also a weight.
+        mask: Broadcasts to `loss`, so one for whole rows is `[..., 1]`. Non-zero counts, and a
+            float is also a weight.
         mode: `"token_mean"` averages over all tokens (DAPO, Yu et al. 2025). `"sequence_mean"`
             averages within each sequence (GRPO, Shao et al. 2024) and `"sequence_sum"` sums
             within each; both then average over the sequences that have a token.

@@ -18,6 +18,10 @@ DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l2": functional.mse_loss,
     "smooth_l1": functional.smooth_l1_loss,
 }
+_NO_VALUE = (
+    "`action` is outside the action space, or illegal under its own mask, at a step that counts. "
+    "In Q-learning, explore with an EGreedyModule that has `action_mask_key`, not at random."
+)
 
 
 def distance(value: Tensor, target: Tensor, kind: str) -> Tensor:
@@ -60,11 +64,17 @@ def lowest(q: Tensor) -> Tensor:
 
 
 def chosen_value(
-    q: Tensor, action: Tensor, acting: Mask, action_space: str, *, is_ensemble: bool = False
+    q: Tensor,
+    action: Tensor,
+    acting: Mask,
+    action_space: str,
+    *,
+    legal: Tensor | None = None,
+    is_ensemble: bool = False,
 ) -> Tensor:
     """`Q(s, a)` from `[..., actions]` values, before which an ensemble has its members.
 
-    Where `acting` masks, `a` is action 0.
+    Where `acting` masks, `a` is action 0. Elsewhere it must be `legal`, if that is given.
     """
     *batch, size = q.shape[1:] if is_ensemble else q.shape
     is_index = action_space == "categorical"
@@ -79,10 +89,14 @@ def chosen_value(
     if not is_index:
         first = torch.arange(size, device=q.device) == 0
         one_hot = acting.clear(action.to(q.dtype), first.to(q.dtype))
-        return (Mask(one_hot != 0).clear(q) * one_hot).sum(-1)
-    index = acting.clear(action).long()
-    assert_async(
-        index.clamp(0, size - 1) == index,
-        "`action` holds an index outside the action space at a step that counts.",
-    )
-    return q.gather(-1, index.unsqueeze(-1).expand(*q.shape[:-1], 1)).squeeze(-1)
+        is_taken = one_hot != 0
+        if legal is not None:
+            assert_async(acting.clear(legal | ~is_taken, True), _NO_VALUE)
+        return (Mask(is_taken).clear(q) * one_hot).sum(-1)
+    action = action.long().unsqueeze(-1)
+    index = action.clamp(0, size - 1)
+    has_value = index == action
+    if legal is not None:
+        has_value = has_value & legal.expand_as(q).gather(-1, index)
+    assert_async(acting.clear(has_value, True), _NO_VALUE)
+    return q.gather(-1, acting.clear(index).expand(*q.shape[:-1], 1)).squeeze(-1)

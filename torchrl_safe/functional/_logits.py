@@ -105,6 +105,15 @@ def draw(scores: Tensor, shape: tuple[int, ...], actions: Tensor | None) -> Tens
     return drawn.movedim(-1, 0).narrow_copy(0, 0, count).reshape(shape + scores.shape[:-1])
 
 
+def draw_uniformly(legal: Tensor) -> Tensor:
+    """One legal index of each row, or 0: the first of some exponential clocks to ring.
+
+    `multinomial` draws the same from the same random numbers, but refuses a row of zeros.
+    """
+    clocks = torch.empty(legal.shape, dtype=torch.float32, device=legal.device).exponential_()
+    return (legal.view(torch.uint8) / clocks.clamp_min_(torch.finfo(clocks.dtype).tiny)).argmax(-1)
+
+
 def _draw_at_least(count: int, rows: Tensor) -> Tensor:
     """Asked for two or more, `multinomial` inverts the CDF; for one it draws noise for each action.
 

@@ -28,7 +28,8 @@ def token_gae(
     Args:
         rewards: `[..., T]`. A sequence's score belongs on its last token that counts.
         values: `[..., T]`, each of the state in which its token was chosen.
-        mask: Broadcasts to `rewards`. The results are 0 where it is 0, and are not scaled by it.
+        mask: Broadcasts to `rewards`, so one for whole rows is `[..., 1]`. The results are 0
+            where it is 0, and are not scaled by it.
         gamma: The discount, from 0 to 1.
         lmbda: From 0 (one step) to 1 (the whole return).
         segment_ids: As in `aggregate`.

@@ -11,6 +11,7 @@ from torchrl import objectives
 
 from ..data._keys import require
 from ..data._validity import Validity
+from ._shared.q_function import QFunction
 from ._shared.q_learning import QLearning
 from ._shared.signatures import drop_in
 
@@ -28,24 +29,22 @@ class DQNLoss(QLearning, objectives.DQNLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
-        keys, valid = self.tensor_keys, self._validity(tensordict)
+        valid, evaluate = self._validity(tensordict), self._q_function()
         current = valid.inputs(tensordict, self.value_network)
-        q = self._q_values(current, self.value_network_params)
-        acting = q.acting(valid)
+        q = evaluate(current, self.value_network_params, valid, is_trained=True)
 
-        chosen = q.of(require(tensordict, keys.action, "action"), acting)
-        return self._td_loss(tensordict, chosen, self._next_value(current, valid), acting)
+        chosen = q.of(require(tensordict, self.tensor_keys.action, "action"))
+        next_value = self._next_value(evaluate, current, valid)
+        return self._td_loss(tensordict, chosen, next_value, q.acting)
 
-    def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
+    def _next_value(self, evaluate: QFunction, current: TensorDictBase, valid: Validity) -> Tensor:
         """From `current`, since a recurrent network has written its next state there."""
         keys, targets = self.tensor_keys, self.target_value_network_params
         later = valid.next_inputs(current, keys, self.value_network)
         if not self.double_dqn:
-            q = self._q_values(later, targets)
-            return q.best(keys.value, q.acting(valid))
-        online = self._q_values(later.copy(), self.value_network_params.data)
-        q = self._q_values(later, targets)
-        return q.of(online.best_action(keys.action), q.acting(valid))
+            return evaluate(later, targets, valid).best(keys.value)
+        online = evaluate(later.copy(), self.value_network_params.data, valid)
+        return evaluate(later, targets, valid).of(online.best_action(keys.action))
 
     @property
     def _q_network(self) -> Any:

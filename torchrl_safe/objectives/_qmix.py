@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import dispatch
+from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives import multiagent
 
-from ..data._keys import require
+from ..data._alignment import fit, pad_right
+from ..data._keys import path, require
 from ..data._validity import Validity
 from ..functional._mask import as_bool
+from ._shared.mask_options import AUTO_KEYS
 from ._shared.parameters import holding
+from ._shared.q_function import QFunction
 from ._shared.q_learning import QLearning
 from ._shared.signatures import drop_in
 
@@ -32,15 +36,19 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
-        keys, valid = self.tensor_keys, self._validity(tensordict)
+        valid, evaluate = self._validity(tensordict), self._q_function()
         current = valid.inputs(tensordict, self.local_value_network, self.mixer_network)
-        q = self._q_values(current, self.local_value_network_params)
-        acting = q.acting(valid)
+        q = evaluate(current, self.local_value_network_params, valid, is_trained=True)
 
-        each = q.of(require(tensordict, keys.action, "action"), acting)
-        chosen = self._mix(current, each, acting, self.mixer_network_params)
+        each = q.of(require(tensordict, self.tensor_keys.action, "action"))
+        chosen = self._mix(current, each, q.acting, self.mixer_network_params)
         survivors = self._survivors(tensordict, valid, each.shape)
-        return self._td_loss(tensordict, chosen, self._next_value(current, survivors), acting)
+        next_value = self._next_value(evaluate, current, survivors)
+        return self._td_loss(tensordict, chosen, next_value, q.acting)
+
+    def _data_keys(self) -> list[NestedKey]:
+        later = [path("next", key) for key in self._named_mask_keys() if key not in AUTO_KEYS]
+        return [*super()._data_keys(), *later]
 
     def _survivors(self, data: TensorDictBase, valid: Validity, agents: torch.Size) -> Validity:
         """The agents that count in the next state too, by the masks that "next" holds."""
@@ -51,16 +59,16 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
                 staying = as_bool(valid.clear(mask)).reshape(agents)
                 # PettingZoo removes every agent at a truncation, which must still bootstrap.
                 done = require(later, self.tensor_keys.done, "done")
+                done = pad_right(fit(done, agents), len(agents))
                 valid = valid.within(staying | (done & ~staying.any(-1, keepdim=True)))
         return valid
 
-    def _next_value(self, current: TensorDictBase, valid: Validity) -> Tensor:
+    def _next_value(self, evaluate: QFunction, current: TensorDictBase, valid: Validity) -> Tensor:
         keys = self.tensor_keys
         later = valid.next_inputs(current, keys, self.local_value_network, self.mixer_network)
-        q = self._q_values(later, self.target_local_value_network_params)
-        acting = q.acting(valid)
-        each = q.best(keys.local_value, acting)
-        return self._mix(later, each, acting, self.target_mixer_network_params)
+        q = evaluate(later, self.target_local_value_network_params, valid)
+        each = q.best(keys.local_value)
+        return self._mix(later, each, q.acting, self.target_mixer_network_params)
 
     def _mix(self, inputs: TensorDictBase, each: Tensor, acting: Validity, params: Any) -> Tensor:
         """The team's value from `[..., agents]` values; 0 where no agent acts."""

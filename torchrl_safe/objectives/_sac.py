@@ -20,7 +20,7 @@ from ..functional._checks import check_choice
 from ..functional._critics import DISTANCES, chosen_value, distance, lowest
 from ..functional._mask import widen
 from ._shared.masked_loss import MaskedLoss
-from ._shared.perceptrons import run_perceptrons
+from ._shared.perceptrons import Perceptron
 from ._shared.policy import action_mask_keys, distribution
 from ._shared.signatures import drop_in
 
@@ -157,7 +157,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
         """`[critics, ..., actions]`."""
         network, key = self.qvalue_network, self.tensor_keys.action_value
-        q = run_perceptrons(network, params, inputs, key)
+        perceptron = Perceptron.of(network, key)
+        q = None if perceptron is None else perceptron.run(params, inputs)
         if q is None:
             outputs = self._vmap_qnetworkN0(inputs.select(*network.in_keys, strict=False), params)
             q = require(outputs, key, "action_value")

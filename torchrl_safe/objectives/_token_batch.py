@@ -45,7 +45,8 @@ class TokenBatch:
             if (weight := data.get(key)).is_floating_point():
                 mask = valid.clear(mask * with_ndim(weight, mask.ndim))
         self.mask = Mask.parse(mask, self._like, "tokens", valid.group)
-        segment_ids = self._per_token("segment_ids") if self.has("segment_ids") else None
+        is_packed = self.has("segment_ids") and not self._is_per_row("segment_ids")
+        segment_ids = self._per_token("segment_ids") if is_packed else None
         self.sequences = Sequences.parse(self.mask, segment_ids, self._like)
 
     def has(self, name: str) -> bool:
@@ -70,10 +71,9 @@ class TokenBatch:
 
     def advantage(self) -> tuple[Tensor, bool]:
         """One for each token, and whether the entry has one for each row only."""
-        advantage, rows = self._entry("advantage"), self._like.shape[:-1]
-        if advantage.shape not in (rows, (*rows, 1)):
+        if not self._is_per_row("advantage"):
             return self.fixed("advantage"), False
-        advantage = with_ndim(advantage.detach(), self._like.ndim)
+        advantage = with_ndim(self._entry("advantage").detach(), self._like.ndim)
         return self.mask.clear(widen(advantage)), True
 
     def scored_by_sampler(self) -> Mask:
@@ -86,6 +86,10 @@ class TokenBatch:
 
     def _entry(self, name: str) -> Tensor:
         return require(self._data, getattr(self._keys, name), name)
+
+    def _is_per_row(self, name: str) -> bool:
+        rows = self._like.shape[:-1]
+        return self._entry(name).shape in (rows, (*rows, 1))
 
     def _per_token(self, name: str) -> Tensor:
         entry, shape = self._entry(name), self._like.shape

@@ -6,7 +6,7 @@ a layer into two slower kernels.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -20,29 +20,36 @@ _WRAPPERS = (TensorDictModule, SafeModule, ValueOperator)
 _ACTIVATIONS = (nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish)
 
 
-def run_perceptrons(
-    network: Any, params: TensorDictBase, inputs: TensorDictBase, out_key: NestedKey
-) -> Tensor | None:
-    """The entry `out_key`, with an ensemble's members first. None for another kind of network."""
-    layers = _layers(network, out_key)
-    if not layers:
-        return None
-    x, first = inputs.get(network.in_keys[0], None), next(iter(layers.values()))
-    if not isinstance(x, Tensor) or x.layout != torch.strided:
-        return None
-    if x.shape[-1:] != (getattr(first, "in_features", None),):
-        return None  # calling the network gives the better error
+class Perceptron(NamedTuple):
+    """A network that does nothing but pass one entry through these layers."""
 
-    stacked, batch, is_ensemble = params.get("module"), x.shape[:-1], params.ndim > 0
-    if is_ensemble:
-        x = x.reshape(1, batch.numel(), x.shape[-1]).expand(len(params), -1, -1)
-    for name, layer in layers.items():
-        if isinstance(layer, nn.Linear):
-            own = stacked.get(name)
-            x = _linear(x, own.get("weight"), own.get("bias", None))
-        else:
-            x = layer.forward(x)
-    return x.reshape(len(x), *batch, x.shape[-1]) if is_ensemble and len(batch) != 1 else x
+    in_key: NestedKey
+    layers: dict[str, Any]
+
+    @staticmethod
+    def of(network: Any, out_key: NestedKey) -> Perceptron | None:
+        """None for another kind of network. A hook may be added later, so ask at every update."""
+        layers = _layers(network, out_key)
+        return Perceptron(network.in_keys[0], layers) if layers else None
+
+    def run(self, params: TensorDictBase, inputs: TensorDictBase) -> Tensor | None:
+        """The output, with an ensemble's members first. None for an input of another kind."""
+        x, first = inputs.get(self.in_key, None), next(iter(self.layers.values()))
+        if not isinstance(x, Tensor) or x.layout != torch.strided:
+            return None
+        if x.shape[-1:] != (getattr(first, "in_features", None),):
+            return None  # calling the network gives the better error
+
+        stacked, batch, is_ensemble = params.get("module"), x.shape[:-1], params.ndim > 0
+        if is_ensemble:
+            x = x.reshape(1, batch.numel(), x.shape[-1]).expand(len(params), -1, -1)
+        for name, layer in self.layers.items():
+            if isinstance(layer, nn.Linear):
+                own = stacked.get(name)
+                x = _linear(x, own.get("weight"), own.get("bias", None))
+            else:
+                x = layer.forward(x)
+        return x.reshape(len(x), *batch, x.shape[-1]) if is_ensemble and len(batch) != 1 else x
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,0 +1,110 @@
+"""Q-values from a network that ends in TorchRL's `QValueModule`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+from tensordict.utils import NestedKey
+from torch import Tensor
+from torchrl.modules import QValueActor, QValueModule, SafeSequential
+
+from ...data._keys import require
+from ...data._validity import Validity
+from ...functional._critics import chosen_value
+from ...functional._mask import Mask, as_bool
+from .parameters import holding
+from .perceptrons import Perceptron, is_altered
+
+
+class QValues(NamedTuple):
+    """What a network has made of a state. Each value is 0 where `acting` masks."""
+
+    q: Tensor
+    legal: Tensor | None
+    acting: Validity  # the rows that count and have a legal action
+    outputs: TensorDictBase | None  # with the choice, if the network was called
+    action_space: str
+
+    def of(self, action: Tensor) -> Tensor:
+        """`Q(s, a)`."""
+        chosen = chosen_value(self.q, action, self.acting, self.action_space, legal=self.legal)
+        return self.acting.clear(chosen)
+
+    def best(self, value_key: NestedKey) -> Tensor:
+        """`max Q(s, ·)` over the legal actions."""
+        if self.outputs is None:
+            return self.acting.clear(self._ranked().amax(-1))
+        best = self._untied(require(self.outputs, value_key, "value"))
+        return self.acting.clear(best.squeeze(-1))
+
+    def best_action(self, action_key: NestedKey) -> Tensor:
+        if self.outputs is None:
+            return self._ranked().argmax(-1)
+        return self._untied(require(self.outputs, action_key, "action"))
+
+    def _ranked(self) -> Tensor:
+        """The lowest float for an illegal action, as `QValueModule` writes it."""
+        return Mask(self.legal).clear(self.q, torch.finfo(self.q.dtype).min)
+
+    def _untied(self, x: Tensor) -> Tensor:
+        """`QValueModule` marks every best one-hot action, and adds their values up."""
+        if self.action_space != "one_hot":
+            return x
+        return x / (self.q == self.q.amax(-1, True)).sum(-1, True).clamp_min(1)
+
+
+class QFunction:
+    """Runs `network`, with any parameters, during one call of a loss."""
+
+    def __init__(
+        self, network: Any, key: NestedKey, mask_key: NestedKey | None, action_space: str
+    ) -> None:
+        self._network, self._key, self._mask_key = network, key, mask_key
+        self._action_space = action_space
+        is_simple = _is_one_module_and_a_choice(network)
+        self._perceptron = Perceptron.of(network.module[0], key) if is_simple else None
+
+    def __call__(
+        self, inputs: TensorDictBase, params: Any, valid: Validity, is_trained: bool = False
+    ) -> QValues:
+        """The network may write into `inputs`."""
+        legal = self._stored_mask(inputs)
+        acting = _acting(valid, legal)
+        if is_trained:  # a NaN in a row that trains nothing would still reach the gradient
+            acting.make_finite(inputs, self._network)
+        q, outputs = None, None
+        if self._perceptron is not None:
+            q = self._perceptron.run(params.get(("module", "0")), inputs)
+        if q is None:
+            with holding(self._network, params):
+                outputs = self._network(
+                    inputs if legal is None else inputs.set(self._mask_key, legal)
+                )
+            q = require(outputs, self._key, "action_value")
+            if self._mask_key is not None and outputs.get(self._mask_key) is not legal:
+                legal = outputs.get(self._mask_key)  # the network wrote it
+                acting = _acting(valid, legal)
+        valid.check_fits(q.shape[:-1])
+        return QValues(q, legal, acting, outputs, self._action_space)
+
+    def _stored_mask(self, inputs: TensorDictBase) -> Tensor | None:
+        if self._mask_key not in self._network.in_keys:
+            return None
+        remedy = "The QValueModule reads it, in 'next' as well."
+        return as_bool(require(inputs, self._mask_key, "action mask", remedy))
+
+
+def _acting(valid: Validity, legal: Tensor | None) -> Validity:
+    return valid.within(None if legal is None else legal.any(-1))
+
+
+def _is_one_module_and_a_choice(network: Any) -> bool:
+    if type(network) not in (TensorDictSequential, SafeSequential, QValueActor):
+        return False
+    parts = network.module._modules
+    if list(parts) != ["0", "1"] or type(last := parts["1"]) is not QValueModule:
+        return False
+    return last.action_space == "categorical" and not (is_altered(network) or is_altered(last))
