@@ -14,6 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import torchrl_safe as safe
 from support import ACTIONS, IS_OLD, MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
 
+# The ranks add in another order, and in float32 a loss whose terms cancel would show it.
+pytestmark = pytest.mark.usefixtures("float64")
+
 ROWS, STEPS = 5, 4
 SHARES = {"90-10": (18, 2), "100-0": (13, 0), "0-0": (0, 0)}
 
@@ -150,7 +153,7 @@ def test_two_ranks_equal_one_process(ranks, case, share):
     expected = run(case, share)
     assert share == "0-0" or any(x.any() for name, x in expected.items() if name.startswith("grad"))
     for found in ranks:
-        torch.testing.assert_close(found[case, share], expected, rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(found[case, share], expected, rtol=1e-12, atol=1e-12)
 
 
 def test_a_deep_copy_shares_the_group(tmp_path):
@@ -166,4 +169,5 @@ def test_a_deep_copy_shares_the_group(tmp_path):
 
 
 if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
     work(*sys.argv[1:])

@@ -83,7 +83,7 @@ def test_an_agent_that_is_out_gives_the_mixer_0(options, how):
     if how == "dead":
         assert_no_leak(ours, data, ALIVE)
         read = data.select(*ours.in_keys)
-        close(ours(read)["loss"], expected["loss"], 1e-9)
+        close(ours(read.copy())["loss"], expected["loss"], 1e-9)
         close(ours(**read.flatten_keys("_")), expected["loss"], 1e-9)
 
 
