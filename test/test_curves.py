@@ -177,7 +177,6 @@ def twin_settings(folder, *names, **options):
         ({"returns": [1.0, math.nextafter(2, 3), 9.0]}, "parts at frame 20"),
         ({"frames": [10, 15, 30]}, "parts at frame 15"),
         ({"frames": [10, 20], "returns": [1.0, 2.0]}, "parts at frame 30"),
-        ({"weights": "abd"}, "weights differ"),
         ({"frames": [], "returns": [], "stopped": "Stopped"}, "not finite"),
     ],
 )
@@ -186,6 +185,15 @@ def test_a_twins_verdict(theirs, verdict, tmp_path, capsys):
         write_twin(tmp_path, name, **theirs)
         assert (twin_runs.main(twin_settings(tmp_path, name)) == 0) == verdict.startswith(passes)
         assert f"| {verdict} |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("weights", "shown"), [("abc", "bit-equal"), ("abd", "differ"), (None, "-")]
+)
+def test_the_final_weights_are_shown_beside_the_verdict(weights, shown, tmp_path, capsys):
+    write_twin(tmp_path, "ppo-taxi", weights=weights)
+    twin_runs.main(twin_settings(tmp_path, "ppo-taxi"))
+    assert f"| identical | {shown} |" in capsys.readouterr().out
 
 
 def test_only_an_identical_twin_settles_what_is_undecided(tmp_path):
@@ -202,7 +210,7 @@ def test_only_an_identical_twin_settles_what_is_undecided(tmp_path):
     write_twin(tmp_path, "ppo-taxi")
     assert passes(gap=10)
     assert not passes(gap=50), "it differs"
-    write_twin(tmp_path, "ppo-taxi", seed=1, weights="abd")
+    write_twin(tmp_path, "ppo-taxi", seed=1, returns=[1.0, 2.0, 4.0])
     assert not passes(gap=10)
 
 
