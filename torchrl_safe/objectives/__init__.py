@@ -5,7 +5,7 @@ from ._dqn import DQNLoss
 from ._ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
 from ._qmix import QMixerLoss
 from ._sac import DiscreteSACLoss
-from ._token_ppo import TokenPPOLoss
+from .llm import TokenPPOLoss
 from .value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
 __all__ = [

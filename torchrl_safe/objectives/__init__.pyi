@@ -16,7 +16,7 @@ from ._ppo import MAPPOLoss as _MAPPOLoss
 from ._ppo import PPOLoss as _PPOLoss
 from ._qmix import QMixerLoss as _QMixerLoss
 from ._sac import DiscreteSACLoss as _DiscreteSACLoss
-from ._token_ppo import TokenPPOLoss as TokenPPOLoss
+from .llm import TokenPPOLoss as TokenPPOLoss
 from .value import GAE as _GAE
 from .value import MultiAgentGAE as _MultiAgentGAE
 from .value import TD0Estimator as _TD0Estimator

@@ -10,15 +10,15 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ..data._alignment import any_within, by_row, pad_right, with_ndim
-from ..data._entries import leaves
-from ..data._keys import require
-from ..data._validity import Validity
-from ..functional import token_log_probs
-from ..functional._checks import check_broadcast
-from ..functional._mask import Mask, as_bool, widen
-from ..functional._sequences import Sequences
-from ..functional._tokens import check_aligned, check_token_mask
+from ...data._alignment import any_within, by_row, pad_right, with_ndim
+from ...data._entries import leaves
+from ...data._keys import require
+from ...data._validity import Validity
+from ...functional import token_log_probs
+from ...functional._checks import check_broadcast
+from ...functional._mask import Mask, as_bool, widen
+from ...functional._sequences import Sequences
+from ...functional._tokens import check_aligned, check_token_mask
 
 
 class TokenBatch:

@@ -12,21 +12,21 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from .._public import public
-from ..functional import approx_kl
-from ..functional._aggregate import MODES, aggregate_under
-from ..functional._checks import check_choice, check_non_negative
-from ..functional._distributed import Group
-from ..functional._kl import ESTIMATORS
-from ..functional._logits import temperature_divisor
-from ..functional._sampler import CORRECTIONS, LEVELS, log_bounds, sampler_weight
-from ..functional._surrogates import (
+from ..._public import public
+from ...functional import approx_kl
+from ...functional._aggregate import MODES, aggregate_under
+from ...functional._checks import check_choice, check_non_negative
+from ...functional._distributed import Group
+from ...functional._kl import ESTIMATORS
+from ...functional._logits import temperature_divisor
+from ...functional._sampler import CORRECTIONS, LEVELS, log_bounds, sampler_weight
+from ...functional._surrogates import (
     cispo_surrogate,
     clipped_surrogate,
     sequence_log_ratio,
     trust_region,
 )
-from ._shared.mask_options import MaskKey, MaskOptions
+from .._shared.mask_options import MaskKey, MaskOptions
 from ._token_batch import TokenBatch, without_masked_rows
 
 
