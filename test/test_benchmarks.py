@@ -11,8 +11,8 @@ import sampling
 import shadow
 import speed
 import torchrl_safe
+from races.timing import peak_bytes
 from support import needs_new
-from timing import peak_bytes
 
 
 @pytest.mark.usefixtures("float64")

@@ -16,14 +16,14 @@ import torch
 import draw_docs
 import return_curves
 import twin_arm
-import twin_report
 import twin_runs
-from comparisons import COMPARISONS, TWINS, Comparison, choose
-from curve_report import report
-from equivalence import area, judge
-from results import ARMS, HOME, Result, run_path
+from reports import twin_report
+from reports.curve_report import report
+from reports.equivalence import area, judge
 from support import needs_new
-from training import weights_hash
+from training.comparisons import COMPARISONS, TWINS, Comparison, choose
+from training.results import ARMS, HOME, Result, run_path
+from training.runner import weights_hash
 
 FRAMES = list(range(100, 2100, 100))
 

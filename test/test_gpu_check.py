@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 import gpu_check
-import gpu_report
-from results import StepResult
+from reports import gpu_report
+from training.results import StepResult
 
 TABLE = ["| a |", "|---|", "| 1 |", "", "verdict: lawful"]
 STEP = StepResult("sampling", "cuda", ["x.py"], {"torch": "2"}, "a device", 9.0, 0, TABLE)

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import curve_report
-import gpu_report
-import twin_report
-from children import run_script
-from comparisons import COMPARISONS, TWINS
-from results import HOME
+from common.children import run_script
+from reports import curve_report, gpu_report, twin_report
+from training.comparisons import COMPARISONS, TWINS
+from training.results import HOME
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "benchmarks.md"
 

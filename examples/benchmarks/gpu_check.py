@@ -17,11 +17,11 @@ from typing import Literal
 
 import torch
 
-from children import in_parallel, run, run_script
-from comparisons import TWINS, check_names
-from gpu_report import STEPS, step_path
-from machine import hardware
-from results import StepResult, folder_of
+from common.children import in_parallel, run, run_script
+from common.machine import hardware
+from reports.gpu_report import STEPS, step_path
+from training.comparisons import TWINS, check_names
+from training.results import StepResult, folder_of
 
 ROOT = Path(__file__).resolve().parents[2]
 TWIN_FRAMES = 12_000  # all of sac-cartpole would take too long for one step

@@ -12,8 +12,8 @@ from tensordict import TensorDict
 from torchrl.objectives import multiagent
 
 import torchrl_safe
-from machine import default_device, hardware
-from workloads import LOSSES, build_actor, build_loss, record_team_batch, total
+from common.machine import default_device, hardware
+from common.workloads import LOSSES, build_actor, build_loss, record_team_batch, total
 
 TOLERANCE = 1e-8
 ROWS, PADDING = 48, 16

@@ -7,11 +7,11 @@ expected one, or is "undecided" and has an identical twin (see twin_runs.py).
 from dataclasses import dataclass
 from pathlib import Path
 
-from children import run_script
-from comparisons import COMPARISONS, check_names, choose
-from curve_report import report
-from results import ARMS
-from training import TrainingSettings, train_missing
+from common.children import run_script
+from reports.curve_report import report
+from training.comparisons import COMPARISONS, check_names, choose
+from training.results import ARMS
+from training.runner import TrainingSettings, train_missing
 
 
 @dataclass

@@ -12,9 +12,9 @@ import torch
 import tyro
 from scipy.stats import chisquare
 
-from machine import default_device, hardware
+from common.machine import default_device, hardware
+from common.workloads import random_mask
 from torchrl_safe import MaskedCategorical
-from workloads import random_mask
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 SIZES = (6, 100, 5000, 250_000)

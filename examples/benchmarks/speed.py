@@ -9,15 +9,15 @@ import sys
 import torch
 import tyro
 
-from distribution_races import distribution_races
-from estimator_races import estimator_races
-from head_races import head_races
-from loss_races import loss_races
-from machine import hardware
-from peak_memory import run_memory
-from race import AtMost, Race, Settings
-from timing import interleave, operations, ratio
-from token_races import token_races
+from common.machine import hardware
+from races.distributions import distribution_races
+from races.estimators import estimator_races
+from races.head import head_races
+from races.losses import loss_races
+from races.peak_memory import run_memory
+from races.race import AtMost, Race, Settings
+from races.timing import interleave, operations, ratio
+from races.tokens import token_races
 
 SOURCES = {
     "distribution": distribution_races,

@@ -7,11 +7,11 @@ control does not.
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from children import run_script
-from comparisons import TWINS, Twin, choose
-from results import ARMS, run_path
-from training import TrainingSettings, train_missing
-from twin_report import SUBFOLDER, report
+from common.children import run_script
+from reports.twin_report import SUBFOLDER, report
+from training.comparisons import TWINS, Twin, choose
+from training.results import ARMS, run_path
+from training.runner import TrainingSettings, train_missing
 
 
 @dataclass

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from comparisons import TWINS, Twin
-from panels import panels
-from results import Result, paired_runs
+from reports.panels import panels
+from training.comparisons import TWINS, Twin
+from training.results import Result, paired_runs
 
 SUBFOLDER = "twins"
 

@@ -9,8 +9,8 @@ from tensordict import TensorDict
 from torchrl.objectives import value
 
 import torchrl_safe
-from race import Race, Settings, maybe_compile
-from timing import interleave
+from races.race import Race, Settings, maybe_compile
+from races.timing import interleave
 
 # Rows and steps, and the speed-up to reach.
 TARGETS = {(64, 1024): 5, (8, 16384): 5, (32, 64): 1.2, (1, 2048): 1.2, (4096, 32): 0.9}

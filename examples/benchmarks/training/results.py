@@ -10,10 +10,10 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, ClassVar, TypeVar, get_args, get_origin
 
-from comparisons import Pair
+from training.comparisons import Pair
 
 ARMS = ("ours", "theirs")
-HOME = Path(__file__).resolve().parent / "results"
+HOME = Path(__file__).resolve().parents[1] / "results"
 
 Kind = TypeVar("Kind", bound="Record")
 

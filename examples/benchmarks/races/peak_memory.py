@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 import torchrl_safe
-from race import Settings, with_gradients
-from timing import Work, interleave, peak_bytes, ratio
-from token_races import TOKENS, VOCABULARY, score_total
+from races.race import Settings, with_gradients
+from races.timing import Work, interleave, peak_bytes, ratio
+from races.tokens import TOKENS, VOCABULARY, score_total
 
 
 def token_work(function: Callable, count: int, device: str) -> Work:

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 
-from children import in_parallel, run
-from comparisons import Pair
-from machine import default_device, hardware
-from results import Result, folder_of, read_run, run_path
+from common.children import in_parallel, run
+from common.machine import default_device, hardware
+from training.comparisons import Pair
+from training.results import Result, folder_of, read_run, run_path
 
-EXAMPLES = Path(__file__).resolve().parents[1]
+EXAMPLES = Path(__file__).resolve().parents[2]
 
 
 @dataclass(kw_only=True)

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import stats
 
-from comparisons import Comparison
-from equivalence import Verdict, area, interquartile_mean, judge
-from panels import panels
-from results import Result, paired_runs
-from twin_report import has_identical_twin
+from reports.equivalence import Verdict, area, interquartile_mean, judge
+from reports.panels import panels
+from reports.twin_report import has_identical_twin
+from training.comparisons import Comparison
+from training.results import Result, paired_runs
 
 
 def areas(runs: list[Result]) -> list[float]:

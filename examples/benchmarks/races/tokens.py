@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import torchrl_safe
-from race import Race, Settings, installed, maybe_compile, with_gradients
+from races.race import Race, Settings, installed, maybe_compile, with_gradients
 
 VOCABULARY, TOKENS = 151_936, 512
 

@@ -8,10 +8,10 @@ import torch
 from torchrl import modules
 
 import torchrl_safe
-from race import Race, Settings, installed, maybe_compile, with_gradients
-from token_races import plain_scores, score_total
+from common.workloads import ACTIONS, random_mask
+from races.race import Race, Settings, installed, maybe_compile, with_gradients
+from races.tokens import plain_scores, score_total
 from torchrl_safe import MaskedMultiCategorical
-from workloads import ACTIONS, random_mask
 
 NVEC = [6, 4, 4, 4, 4, 7, 49]
 

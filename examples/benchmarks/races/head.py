@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import torchrl_safe
-from race import AtMost, Race, Settings, installed, with_gradients
+from races.race import AtMost, Race, Settings, installed, with_gradients
 
 TOKENS, FEATURES = 1024, 896
 ROUNDS_BY_VOCABULARY = {18_992: 11, 151_936: 5}

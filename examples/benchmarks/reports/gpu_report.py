@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from results import StepResult, refusal
+from training.results import StepResult, refusal
 
 STEPS = ("tests", "lock_step", "sampling", "twin_runs", "speed")
 SUBFOLDER = "steps"

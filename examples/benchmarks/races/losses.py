@@ -10,9 +10,17 @@ from torchrl import modules
 from torchrl.data import Categorical
 
 import torchrl_safe
-from race import Race, Settings, maybe_compile, with_gradients
-from timing import Work
-from workloads import ACTIONS, build_actor, build_loss, mlp, record_batch, record_team_batch, total
+from common.workloads import (
+    ACTIONS,
+    build_actor,
+    build_loss,
+    mlp,
+    record_batch,
+    record_team_batch,
+    total,
+)
+from races.race import Race, Settings, maybe_compile, with_gradients
+from races.timing import Work
 
 # For each width of the layers, the speed-up that each loss must reach.
 NO_SLOWER = dict.fromkeys(("A2CLoss", "DQNLoss", "QMixerLoss"), 1.0)

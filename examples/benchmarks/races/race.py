@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from machine import default_device
-from timing import Work
+from common.machine import default_device
+from races.timing import Work
 
 Section = Literal["distribution", "loss", "estimator", "tokens", "head", "memory"]
 

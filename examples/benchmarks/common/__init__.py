@@ -1,0 +1,1 @@
+"""What several benchmarks share: the machine, child programs and synthetic tasks."""

@@ -1,0 +1,1 @@
+"""The sections of speed.py, and how they are timed."""

@@ -1,0 +1,1 @@
+"""Verdicts, tables and plots, drawn from the result files alone."""

@@ -1,0 +1,1 @@
+"""What is trained and compared, and the result files that come of it."""
