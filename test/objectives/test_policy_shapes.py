@@ -101,6 +101,33 @@ def test_a_mask_for_each_head(name, coeff):
     assert_three_comparisons(build, two_headed_batch)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_coefficient_for_heads_of_different_shapes_against_stock(reduction):
+    """Stock broadcasts one head's rows against the other's, which only a mean undoes."""
+
+    def build(library):
+        actor = two_headed(library)
+        actor[0][1].module = nn.Sequential(mlp(2 * ACTIONS), nn.Unflatten(-1, (2, -1)))
+        coeff = {("action", "move_entropy"): 0.1, ("action", "shoot_entropy"): 0.7}
+        return library.ClipPPOLoss(actor, critic(), entropy_coeff=coeff, reduction=reduction)
+
+    def make_batch(actor):
+        masks = {"move_mask": action_mask(8, ACTIONS), "shoot_mask": action_mask(8, 2, ACTIONS)}
+        return act(actor, state((8,)).update(masks | estimates((8,))))
+
+    if reduction == "mean":
+        assert_three_comparisons(build, make_batch)
+        return
+    loss = build(safe)
+    data = make_batch(loss.actor_network)
+    heads = loss.actor_network.get_dist(data.copy()).dists
+    each = -0.1 * heads["action", "move"].entropy() - 0.7 * heads["action", "shoot"].entropy().sum(
+        1
+    )
+    each = each * torch.tensor(KEEP)
+    close(loss(padded(data, KEEP))["loss_entropy"], each if reduction == "none" else each.sum())
+
+
 @pytest.mark.filterwarnings("ignore:You are using a composite")
 def test_heads_with_one_joint_log_prob():
     with set_composite_lp_aggregate(True):

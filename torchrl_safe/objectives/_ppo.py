@@ -189,6 +189,10 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
             if coeff is None:
                 raise KeyError(f"`entropy_coeff` has no entry for {key!r}, only {list(given)}.")
             terms.append(coeff * head_entropy)
+        if any(term.shape != terms[0].shape for term in terms):
+            # As in TorchRL, a mean runs over a head's own dimensions too.
+            fold = torch.mean if self.reduction == "mean" else torch.sum
+            terms = [fold(term.unsqueeze(-1).flatten(each.ndim), -1) for term in terms]
         return sum(terms[1:], terms[0]).unsqueeze(-1)
 
 
