@@ -68,6 +68,16 @@ def test_an_illegal_action_gets_the_floor_and_no_gradient(action):
     assert not torch.autograd.grad(log_prob, logits)[0].any()
 
 
+@both_classes
+@pytest.mark.parametrize("legal", [{"mask": [1, 0, 1]}, {"indices": [0, 1, 2]}])
+def test_a_cross_entropy_corrects_a_mistake_below_the_floor(cls, legal):
+    logits = leaf(0, -INF, -25)
+    dist = cls(logits, **{name: torch.tensor(x) for name, x in legal.items()})
+    close(dist.logits, [0, FLOOR, FLOOR])
+    (-torch.tensor([0.5, 7, 0.5]) * dist.logits).sum().backward()
+    close(logits.grad, [0.5, 0, -0.5])
+
+
 def test_log_prob_is_exact_below_the_floor():
     logits = leaf(-100, 2, 0)
     dist = usual(logits)
@@ -367,7 +377,7 @@ def test_function_transforms_and_second_derivatives(size):
 def test_torchrls_attributes():
     dist = usual(padding_side="right", use_cross_entropy=False)
     assert (dist.padding_side, dist.padding_value, dist.num_samples) == ("right", 0, 3)
-    assert usual(mask=None).mask.all()
+    assert MaskedCategorical(leaf(1, 2)).mask.all()
     close(usual(cls=MaskedOneHotCategorical).log_prob(torch.tensor([False, True, False])), FLOOR)
     with pytest.raises(ValueError, match="built from `indices`"):
         _ = usual(mask=None, indices=torch.tensor([0])).mask

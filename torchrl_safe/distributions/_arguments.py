@@ -3,13 +3,41 @@
 from __future__ import annotations
 
 import math
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..functional._checks import assert_async, check_broadcast, check_floating, check_integer
 from ..functional._logits import default_floor
-from ..functional._mask import Mask
+from ..functional._mask import Mask, as_bool
+
+# The default of `mask` and `indices`. None is what an actor passes for an entry that is missing.
+OMITTED: Any = ...
+
+
+def given(*masks: Tensor | None) -> list[Tensor | None]:
+    """The arguments that can say what is legal, with None for those that were omitted."""
+    found = [None if mask is OMITTED else mask for mask in masks]
+    is_missing = all(mask is None for mask in found) and any(mask is None for mask in masks)
+    if is_missing and not torch.compiler.is_compiling():  # a warning would break the graph
+        warnings.warn(
+            "`mask` (or `indices`) is None, so every action is legal. An actor passes None for an "
+            "entry that the tensordict lacks: check the name in its `in_keys`. If nothing is "
+            "masked, leave the argument out.",
+            stacklevel=3,
+        )
+    return found
+
+
+def read_mask(mask: Tensor | None, shape: torch.Size, name: str = "logits") -> Tensor | None:
+    """Booleans that broadcast to `shape`, that of the argument called `name`."""
+    if mask is None:
+        return None
+    legal = as_bool(mask)
+    check_broadcast("mask", mask, shape, f"`{name}`")
+    return legal
 
 
 def logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor, torch.Size]:

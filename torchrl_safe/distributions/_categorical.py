@@ -14,23 +14,19 @@ from torch.distributions.utils import lazy_property
 from torchrl import modules
 
 from .._public import public
-from ..functional._checks import (
-    check_broadcast,
-    check_choice,
-    check_tensor,
-    sizes_clash,
-)
+from ..functional._checks import check_choice, check_tensor, sizes_clash
 from ..functional._logits import (
     VANISHING,
     at_least,
     best,
     cool,
     draw,
+    floored,
     legal_scores,
     zero_at_or_below,
 )
-from ..functional._mask import as_bool, widen
-from ._arguments import choose_floor, logits_or_probs, read_indices
+from ..functional._mask import widen
+from ._arguments import OMITTED, choose_floor, given, logits_or_probs, read_indices, read_mask
 
 
 @public
@@ -44,7 +40,8 @@ class MaskedCategorical(modules.MaskedCategorical):
     Args:
         logits: `[..., actions]` unnormalised log-probs.
         probs: `[..., actions]` unnormalised probabilities, in place of `logits`.
-        mask: Broadcasts to them; non-zero means legal. By default every action is.
+        mask: Broadcasts to them; non-zero means legal. By default every action is. So it is with
+            None, but that warns, since an actor passes None for an entry that is missing.
         indices: `[..., k]` distinct legal actions, in place of `mask`. `logits` and `probs` then
             cover those `k`, while samples, modes and `log_prob` speak of all the actions.
         neg_inf: TorchRL's name for `floor`; -inf means the default.
@@ -73,8 +70,8 @@ class MaskedCategorical(modules.MaskedCategorical):
         logits: Tensor | None = None,
         probs: Tensor | None = None,
         *,
-        mask: Tensor | None = None,
-        indices: Tensor | None = None,
+        mask: Tensor | None = OMITTED,
+        indices: Tensor | None = OMITTED,
         neg_inf: float = -math.inf,
         padding_value: int | None = None,
         use_cross_entropy: bool = True,
@@ -95,15 +92,14 @@ class MaskedCategorical(modules.MaskedCategorical):
         self._padding_side = padding_side
         self._validate_args = bool(validate_args)
 
-        legal, actions = None, None
+        mask, indices = given(mask, indices)
         if indices is not None:
             if mask is not None:
                 raise ValueError("Pass `mask` or `indices`, found both.")
             actions, legal = read_indices(indices, padding_value, shape)
             values, self._num_events = values.gather(-1, actions), actions.shape[-1]
-        elif mask is not None:
-            legal = as_bool(mask)
-            check_broadcast("mask", mask, shape, f"`{name}`")
+        else:
+            actions, legal = None, read_mask(mask, shape, name)
         values = widen(values)
         if probs is not None:
             legal = values != 0 if legal is None else legal & (values != 0)
@@ -122,8 +118,8 @@ class MaskedCategorical(modules.MaskedCategorical):
 
     @lazy_property
     def logits(self) -> Tensor:
-        """Normalised log-probs, raised to the floor."""
-        return at_least(self._log_probs, self.floor)
+        """Normalised log-probs, raised to the floor. A legal one below it keeps its gradient."""
+        return floored(self._log_probs, self.floor)
 
     @lazy_property
     def probs(self) -> Tensor:

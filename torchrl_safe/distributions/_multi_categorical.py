@@ -13,13 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from .._public import public
-from ..functional._checks import (
-    assert_async,
-    check_broadcast,
-    check_floating,
-    check_tensor,
-    sizes_clash,
-)
+from ..functional._checks import assert_async, check_floating, check_tensor, sizes_clash
 from ..functional._logits import (
     VANISHING,
     at_least,
@@ -30,6 +24,7 @@ from ..functional._logits import (
     zero_at_or_below,
 )
 from ..functional._mask import Mask, as_bool, widen
+from ._arguments import OMITTED, given, read_mask
 
 
 @public
@@ -57,16 +52,13 @@ class MaskedMultiCategorical(Distribution):
         logits: Tensor,
         *,
         nvec: Sequence[int],
-        mask: Tensor | None = None,
+        mask: Tensor | None = OMITTED,
         uses: Tensor | None = None,
     ) -> None:
         check_floating("logits", logits)
         self.nvec = _read_nvec(nvec, logits.shape)
         self._uses = None if uses is None else _read_uses(uses, self.nvec, logits)
-        legal = None
-        if mask is not None:
-            legal = as_bool(mask)
-            check_broadcast("mask", mask, logits.shape, "`logits`")
+        legal = read_mask(given(mask)[0], logits.shape)
         scores, self.empty = legal_scores(widen(logits), legal)
         if self._uses is not None:
             scores = _without_unreachable_nan(scores, self.nvec, self._uses)

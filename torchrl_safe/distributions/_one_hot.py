@@ -13,6 +13,7 @@ from torchrl.modules.distributions import ReparamGradientStrategy
 
 from .._public import public
 from ..functional._logits import best
+from ._arguments import OMITTED
 from ._categorical import MaskedCategorical
 
 
@@ -31,8 +32,8 @@ class MaskedOneHotCategorical(MaskedCategorical, modules.MaskedOneHotCategorical
         self,
         logits: Tensor | None = None,
         probs: Tensor | None = None,
-        mask: Tensor | None = None,
-        indices: Tensor | None = None,
+        mask: Tensor | None = OMITTED,
+        indices: Tensor | None = OMITTED,
         neg_inf: float = -math.inf,
         padding_value: int | None = None,
         grad_method: ReparamGradientStrategy = ReparamGradientStrategy.PassThrough,

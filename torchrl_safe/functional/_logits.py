@@ -52,6 +52,12 @@ def at_least(x: Tensor, level: float) -> Tensor:
     return torch.threshold(x, level, level)
 
 
+def floored(log_probs: Tensor, floor: float) -> Tensor:
+    """Raise the values alone: without its gradient, a confident mistake could not be corrected."""
+    finite = torch.threshold(log_probs, -math.inf, floor)  # -inf − -inf would be NaN
+    return at_least(finite.detach(), floor) + (finite - finite.detach())
+
+
 def _is_large_on_cpu(x: Tensor, entries: int) -> bool:
     # A compiler chooses its own kernels, and a look at the size would tie its graph to that size.
     return not torch.compiler.is_compiling() and x.numel() > entries and x.is_cpu
