@@ -58,3 +58,10 @@ def test_the_mask_is_needed_only_to_explore():
         assert module(TensorDict(action=[2], batch_size=1))["action"].tolist() == [2]
     with pytest.raises(KeyError, match="legal"):
         module(TensorDict(action=[2], batch_size=1))
+
+
+def test_a_module_on_another_device_than_its_data_refuses():
+    module = safe.EGreedyModule(Categorical(ACTIONS), action_mask_key="legal", device="cpu")
+    data = TensorDict(action=torch.zeros(2).long(), legal=action_mask(2, ACTIONS), batch_size=2)
+    with pytest.raises(RuntimeError, match="is on cpu, but the action is on meta"):
+        module(data.apply(lambda x: x.to("meta")))

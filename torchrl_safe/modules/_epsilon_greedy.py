@@ -42,6 +42,7 @@ class EGreedyModule(modules.EGreedyModule):
 
         replaced = ~legal.any(-1)
         if exploration_type() in (ExplorationType.RANDOM, None):
+            _check_same_device(self.eps, action)
             explores = torch.rand(holder.shape, device=action.device) < self.eps
             replaced = replaced | pad_right(explores, replaced.ndim)
             drawn = draw_uniformly(legal)
@@ -52,6 +53,15 @@ class EGreedyModule(modules.EGreedyModule):
         drawn = drawn.view_as(action).to(action.dtype)
         holder.set(name, torch.where(pad_right(replaced, action.ndim), drawn, action))
         return tensordict
+
+
+def _check_same_device(eps: Tensor, action: Tensor) -> None:
+    """A kernel takes a CPU scalar by value, so a captured graph would never see `eps` anneal."""
+    if eps.device != action.device:
+        raise RuntimeError(
+            f"The EGreedyModule is on {eps.device}, but the action is on {action.device}. "
+            "Pass it `device=`, or move it with `.to(device)`."
+        )
 
 
 def _for_each_action(mask: Tensor, action: Tensor, size: int, is_one_hot: bool) -> Tensor:
