@@ -244,7 +244,7 @@ class MaskedCategorical(modules.MaskedCategorical):
         """Where each action would sit among the listed ones, and which one does sit there."""
         listed = torch.where(self._scores.isneginf(), -1, listed).expand(*actions.shape[:-1], -1)
         if actions.shape[-1] == 1:
-            slots = (listed == actions).view(torch.uint8).argmax(-1, True)
+            slots = (listed == actions).to(torch.uint8).argmax(-1, True)
         else:
             ranked, order = listed.contiguous().sort(-1)
             ranks = torch.searchsorted(ranked, actions.contiguous())

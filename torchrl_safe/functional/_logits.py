@@ -63,6 +63,11 @@ def _is_large_on_cpu(x: Tensor, entries: int) -> bool:
     return not torch.compiler.is_compiling() and x.numel() > entries and x.is_cpu
 
 
+def as_number(flags: Tensor) -> Tensor:
+    """Booleans to compute with. The CPU casts them three times as fast by way of bytes."""
+    return flags.to(torch.uint8) if _is_large_on_cpu(flags, _FEW) else flags
+
+
 def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
     """Scores, and which rows had no legal action. In those, action 0 has been made legal."""
     if legal is None:
@@ -71,7 +76,7 @@ def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = torch.where(legal, logits, -math.inf)
     else:
         # In place, because fresh memory costs more than these kernels do.
-        penalty = legal.view(torch.uint8).to(logits.dtype)  # a cast from bool is not vectorised
+        penalty = as_number(legal).to(logits.dtype)
         torch.threshold_(penalty.sub_(1), -1, -math.inf)  # 0 if legal, or else -inf
         scores = zero_at_or_below(logits, penalty, -math.inf).add_(penalty)
     # Autograd need not know: a softmax over one action passes no gradient back.
@@ -117,7 +122,7 @@ def draw_uniformly(legal: Tensor) -> Tensor:
     `multinomial` draws the same from the same random numbers, but refuses a row of zeros.
     """
     clocks = torch.empty(legal.shape, dtype=torch.float32, device=legal.device).exponential_()
-    return (legal.view(torch.uint8) / clocks.clamp_min_(torch.finfo(clocks.dtype).tiny)).argmax(-1)
+    return (as_number(legal) / clocks.clamp_min_(torch.finfo(clocks.dtype).tiny)).argmax(-1)
 
 
 def _draw_at_least(count: int, rows: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._logits import as_number
 from ._scan import discounted_sums
 
 
@@ -23,7 +24,7 @@ def generalized_advantages(
 ) -> Tensor:
     """GAE (Schulman et al. 2016): `A[t] = δ[t] + γλ·A[t + 1]`."""
     delta = reward + gamma * next_value - value
-    return discounted_sums(delta, gamma * lmbda * _goes_on(done), dim)
+    return discounted_sums(delta, gamma * lmbda * as_number(~done), dim)
 
 
 def lambda_returns(
@@ -32,11 +33,6 @@ def lambda_returns(
     """TD(λ) (Sutton 1988): `G[t] = r + γ·((1 − λ)·V[t + 1] + λ·G[t + 1])`."""
     size, later_dims = done.shape[dim], done.ndim - 1 - dim % done.ndim
     is_last = (torch.arange(size, device=done.device) == size - 1).view(size, *[1] * later_dims)
-    carried = lmbda * _goes_on(done | is_last).to(
-        torch.promote_types(reward.dtype, next_value.dtype)
-    )
+    dtype = torch.promote_types(reward.dtype, next_value.dtype)
+    carried = lmbda * as_number(~(done | is_last)).to(dtype)
     return discounted_sums(reward + gamma * (1 - carried) * next_value, gamma * carried, dim)
-
-
-def _goes_on(done: Tensor) -> Tensor:
-    return (~done).view(torch.uint8)  # on the CPU, a cast from bool is four times as slow
