@@ -30,6 +30,9 @@ class Settings(OffPolicySettings):
     polyak: float = 0.9
     hidden: tuple[int, ...] = ()
     """Layer sizes. With none, the networks are tables over the states."""
+    network: str | None = None
+    """module:function. Given the observation spec and the number of outputs, it builds a network
+    in place of the MLP."""
     alpha: float = 0.1
     target_entropy_weight: float | None = None
     """Tune alpha towards this share of the largest entropy. Without it, alpha stays fixed."""
@@ -61,8 +64,8 @@ def main(settings: Settings, rl: Any) -> None:
         sys.exit(f"SAC needs a Q-value for each action, so use ppo.py for {env.spaces.actions}.")
     print(f"action mask: {env.spaces.mask_source}")
     actions = env.spaces.logits
-    logits = network(env, actions, settings.hidden, nn.ReLU)
-    q_values = network(env, actions, settings.hidden, nn.ReLU)
+    logits = network(env, actions, settings.hidden, nn.ReLU, settings.network)
+    q_values = network(env, actions, settings.hidden, nn.ReLU, settings.network)
     actor = masked_actor(logits, rl.MaskedCategorical, neg_inf=settings.neg_inf).to(settings.device)
     critic = TensorDictModule(q_values, ["observation"], ["action_value"]).to(settings.device)
 

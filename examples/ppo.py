@@ -26,6 +26,9 @@ class Settings(OnPolicySettings):
     gamma: float = 0.95
     reward_scale: float = 0.1
     hidden: tuple[int, ...] = (64,)
+    network: str | None = None
+    """module:function. Given the observation spec and the number of outputs, it builds a network
+    in place of the MLP."""
     gae_lambda: float = 0.9
     clip_epsilon: float = 0.2
     entropy_coeff: float = 0.05
@@ -46,8 +49,8 @@ CARTPOLE = Settings(
 def main(settings: Settings, rl: Any) -> None:
     env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
     print(f"action mask: {env.spaces.mask_source}")
-    logits = network(env, env.spaces.logits, settings.hidden, nn.Tanh)
-    values = network(env, 1, settings.hidden, nn.Tanh)
+    logits = network(env, env.spaces.logits, settings.hidden, nn.Tanh, settings.network)
+    values = network(env, 1, settings.hidden, nn.Tanh, settings.network)
     if isinstance(env.spaces.actions, Discrete):
         actor = masked_actor(logits, rl.MaskedCategorical)
     elif settings.impl == "safe":

@@ -1,9 +1,13 @@
-"""The files from which a run is resumed or evaluated."""
+"""A run's folder, and the files from which it is resumed or evaluated."""
 
+import io
+import itertools
 import json
 import os
 import pickle
+import shutil
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +17,52 @@ from tensordict import TensorDict, is_tensor_collection
 from torchrl.data import ReplayBuffer
 
 WEIGHTS, STATE, ABOUT = "checkpoint.pt", "resume.pt", "run.json"
+CURVE, PLOT, LOG = "curve.csv", "curve.png", "tensorboard"
+
+
+def unused_folder(wanted: Path) -> Path:
+    """Make `wanted`, or else the first of `wanted-2`, `wanted-3`, ... that does not exist."""
+    for number in itertools.count(1):
+        folder = wanted if number == 1 else Path(f"{wanted}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def vacate(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder that holds a run, or remove that run's files and no others."""
+    files = [folder / name for name in (WEIGHTS, STATE, ABOUT, CURVE, PLOT)]
+    if not overwrite and any(file.exists() for file in files):
+        sys.exit(
+            f"--out {folder} already holds a run. Name another folder, carry the run on with "
+            f"--resume {folder}, or replace it with --overwrite."
+        )
+    for file in files:
+        file.unlink(missing_ok=True)
+    if overwrite and (folder / LOG).exists():
+        shutil.rmtree(folder / LOG)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def write_bytes(content: bytes | memoryview, path: Path) -> None:
+    """All or nothing: a kill or a full disk leaves the earlier file whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        sys.exit(f"\nCould not write {path}, which is left as it was: {error.strerror}.")
 
 
 def write(content: dict, path: Path) -> None:
-    """All or nothing: a run that is killed meanwhile leaves the earlier file whole."""
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        torch.save(content, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    buffer = io.BytesIO()  # torch.save would report a full disk as a RuntimeError of its own
+    torch.save(content, buffer)
+    write_bytes(buffer.getbuffer(), path)
 
 
 def _read(path: Path, flag: str) -> dict:
@@ -35,7 +75,10 @@ def _read(path: Path, flag: str) -> dict:
 
 
 def read_state(folder: Path) -> dict:
-    return _read(folder / STATE, "--resume")
+    state = _read(folder / STATE, "--resume")
+    if not isinstance(state, dict) or "settings" not in state:
+        sys.exit(f"--resume: {folder / STATE} is not one that these scripts wrote.")
+    return state
 
 
 def _weights_file(path: Path) -> Path:
@@ -46,7 +89,7 @@ def settings_beside(path: Path) -> dict[str, Any]:
     """The settings of the run that wrote some weights, if they are still in its folder."""
     about = _weights_file(path).with_name(ABOUT)
     try:
-        return json.loads(about.read_text())["settings"] if about.exists() else {}
+        return {**json.loads(about.read_text())["settings"]} if about.exists() else {}
     except (ValueError, KeyError, TypeError):
         sys.exit(f"--evaluate: {about} is damaged. Remove it, and pass the run's flags.")
 
@@ -59,7 +102,8 @@ def load_weights(loss: torch.nn.Module, path: Path) -> None:
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         sys.exit(
             f"--evaluate: {path} does not fit these networks. Use the script, the --env, the "
-            f"--hidden and the TorchRL that it was trained with.\n{str(error)[:400]}"
+            f"--hidden or --network, and the TorchRL that it was trained with.\n"
+            f"{str(error)[:400]}"
         )
 
 

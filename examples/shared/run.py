@@ -1,7 +1,7 @@
 """The frame of a training run: its flags, its imports, its optimiser step and its report."""
 
 import argparse
-import csv
+import io
 import json
 import logging
 import sys
@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_type_hints
 
 import torch
 import tyro
@@ -20,6 +20,7 @@ from tensordict import TensorDictBase
 from torchrl import modules, objectives
 from torchrl.record.loggers import TensorboardLogger
 from tqdm import tqdm
+from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 import torchrl_safe
 
@@ -38,7 +39,7 @@ PACKAGES = (
     "vmas",
 )
 # Settings that are not taken over from a saved run, and those that may change when it resumes.
-PATHS, PLACE = ("out", "resume", "evaluate"), ("device", "threads")
+PATHS, PLACE = ("out", "overwrite", "resume", "evaluate"), ("device", "threads")
 ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every")
 
 
@@ -51,7 +52,9 @@ class RunSettings:
     seed: int = 0
     device: str = "cpu"
     out: Path | None = None
-    """The folder for the curve, its plot and the checkpoint; by default one under runs/."""
+    """The folder for the curve, its plot and the checkpoint; by default a new one in runs/."""
+    overwrite: bool = False
+    """Replace the run that the folder holds. Without this flag, such a folder is refused."""
     impl: Literal["safe", "torchrl"] = "safe"
     """Whose distribution and losses to import."""
     threads: int = 1
@@ -101,11 +104,26 @@ def _with_saved_defaults(given: Settings) -> Settings:
         for name, value in saved.items()
         if name not in PATHS + PLACE
     }
+    _check_types(saved, given)
     settings = tyro.cli(type(given), default=replace(given, **saved))
-    for name, value in saved.items():
-        if given.resume and name not in ADJUSTABLE and getattr(settings, name) != value:
-            sys.exit(f"{flag(name)} cannot change with --resume: the run has {value}.")
+    for name, value in vars(settings).items():
+        # A run that is older than a flag ran with its default.
+        used = saved.get(name, getattr(type(given), name, value))
+        if given.resume and name not in ADJUSTABLE and value != used:
+            sys.exit(f"{flag(name)} cannot change with --resume: the run has {used}.")
     return settings
+
+
+def _check_types(saved: dict[str, Any], given: RunSettings) -> None:
+    types = get_type_hints(type(given))
+    for name, value in saved.items():
+        try:
+            check_type(
+                value, types[name], collection_check_strategy=CollectionCheckStrategy.ALL_ITEMS
+            )
+        except TypeCheckError as error:
+            run = given.resume or given.evaluate
+            sys.exit(f"The settings of {run} are damaged: {name} is {value!r}, but {error}.")
 
 
 def library(impl: str) -> Any:
@@ -137,23 +155,32 @@ def descend(
     optimizer.step()
 
 
+def _folder(settings: RunSettings, default: Path) -> Path:
+    folder = settings.out or settings.resume or default
+    if settings.resume and folder.resolve() == settings.resume.resolve():
+        return folder
+    if settings.out or settings.overwrite:
+        checkpoints.vacate(folder, settings.overwrite)
+        return folder
+    return checkpoints.unused_folder(default)
+
+
 class Report:
     """A run's progress bar, TensorBoard log and checkpoints; at its end, the curve and its plot."""
 
     def __init__(self, name: str, settings: RunSettings) -> None:
         self.title = f"{name}-{settings.env}-{settings.impl}-seed{settings.seed}"
-        self.folder = settings.out or settings.resume or Path("runs") / self.title
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.resumed = checkpoints.read_state(settings.resume) if settings.resume else {}
+        self.folder = _folder(settings, Path("runs") / self.title)
         self.settings = asdict(settings) | dict.fromkeys(PATHS)
         versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
-        about = {"settings": self.settings, "versions": versions}
-        (self.folder / checkpoints.ABOUT).write_text(json.dumps(about, indent=2))
+        about = json.dumps({"settings": self.settings, "versions": versions}, indent=2)
+        checkpoints.write_bytes(about.encode(), self.folder / checkpoints.ABOUT)
 
-        self.resumed = checkpoints.read_state(settings.resume) if settings.resume else {}
         self.parts: dict[str, Any] = {}
         self.curve: list[tuple[int, float]] = self.resumed.get("curve", [])
         self.frames = self.first_frame = self.last_checkpoint = self.resumed.get("frames", 0)
-        self.logger = TensorboardLogger("tensorboard", str(self.folder))
+        self.logger = TensorboardLogger(checkpoints.LOG, str(self.folder))
         self.bar = tqdm(total=settings.frames, initial=self.frames, unit="frame", mininterval=1)
         self.start = time.perf_counter()
 
@@ -196,11 +223,12 @@ class Report:
         speed = (self.frames - self.first_frame) / (time.perf_counter() - self.start)
         self._checkpoint(loss)
         self.logger.experiment.close()
-        with (self.folder / "curve.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("frames", "return"), *self.curve])
+        rows = "".join(f"{x},{y}\n" for x, y in [("frames", "return"), *self.curve])
+        checkpoints.write_bytes(rows.encode(), self.folder / checkpoints.CURVE)
         figure = Figure(layout="tight")
         axes = figure.subplots(subplot_kw={"xlabel": "frames", "ylabel": "training return"})
         axes.set_title(self.title)
         axes.plot(*zip(*self.curve, strict=True))
-        figure.savefig(self.folder / "curve.png")
+        figure.savefig(image := io.BytesIO(), format="png")
+        checkpoints.write_bytes(image.getbuffer(), self.folder / checkpoints.PLOT)
         print(f"{speed:.0f} frames a second; the curve and the checkpoint are in {self.folder}")
