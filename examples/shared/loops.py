@@ -1,4 +1,4 @@
-"""The two TorchRL training loops: on-policy for PPO, and off-policy for SAC."""
+"""The two TorchRL training loops: on-policy for PPO, and off-policy for SAC and Q-learning."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -79,8 +79,12 @@ def train_on_policy(
     settings: OnPolicySettings,
     report: Report,
     prepare: Prepare = lambda batch: batch,
+    keep_rows: bool = False,
 ) -> None:
-    """`prepare` turns a collected batch into the transitions to learn from."""
+    """`prepare` turns a collected batch into the transitions to learn from.
+
+    With `keep_rows`, as a recurrent network needs, minibatches are of whole rows, padding and all.
+    """
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, eps=1e-5, fused=True)
     report.track(loss=loss, optimizer=optimizer)
     buffer, frames = ReplayBuffer(), report.frames
@@ -88,14 +92,14 @@ def train_on_policy(
         optimizer.param_groups[0]["lr"] = settings.lr * (1 - frames / settings.frames)
         frames = report.frames
         batch["next", "reward"] = batch["next", "reward"] * settings.reward_scale
-        steps = _counted(estimator(batch))
+        steps = estimator(batch) if keep_rows else _counted(estimator(batch))
         if not len(steps):
             continue
-        if len(steps) != len(buffer):  # each batch must replace the whole of the last
+        if keep_rows or len(steps) != len(buffer):  # each batch must replace the whole of the last
             buffer = ReplayBuffer(
                 storage=LazyTensorStorage(len(steps), device=settings.device),
                 sampler=SamplerWithoutReplacement(),
-                batch_size=settings.batch_size,
+                batch_size=math.ceil(settings.batch_size / steps[0].numel()),
             )
         buffer.extend(steps)
         for _ in range(settings.epochs):
@@ -114,6 +118,7 @@ def train_off_policy(
     report: Report,
     prepare: Prepare = lambda batch: batch,
     exploration: Any = None,
+    sampler: Any = None,
     **collector_options: Any,
 ) -> None:
     """`exploration` is a part of `actor` to anneal after each batch, such as an `EGreedyModule`."""
@@ -121,14 +126,17 @@ def train_off_policy(
     targets = SoftUpdate(loss, eps=settings.polyak)
     capacity = max(settings.frames, report.frames) + settings.frames_per_batch
     buffer = ReplayBuffer(
-        storage=LazyTensorStorage(capacity, device=settings.device), batch_size=settings.batch_size
+        storage=LazyTensorStorage(capacity, device=settings.device),
+        sampler=sampler,
+        batch_size=settings.batch_size,
     )
+    stored = [*loss.in_keys, "steps_to_next_obs", *([] if sampler is None else [sampler.traj_key])]
     report.track(loss=loss, optimizer=optimizer, replay=Replay(buffer))
     if exploration is not None:
         report.track(exploration=exploration)
     metrics = None
     for batch in _batches(env, actor, settings, report, **collector_options):
-        buffer.extend(_counted(prepare(batch)).select(*loss.in_keys))
+        buffer.extend(_counted(prepare(batch)).select(*stored, strict=False))
         if len(buffer) and report.frames >= settings.random_frames:
             for _ in range(settings.updates_per_batch):
                 metrics = loss(buffer.sample())
