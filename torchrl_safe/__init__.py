@@ -1,5 +1,7 @@
 """Masking for TorchRL: what sits at a masked position changes no output, metric or gradient."""
 
+from typing import TYPE_CHECKING
+
 from . import _format1  # noqa: F401 - lets older pickles load
 from .data import own_turns
 from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneHotCategorical
@@ -34,15 +36,22 @@ from .objectives import (
     TokenPPOLoss,
 )
 
+if TYPE_CHECKING:
+    from .objectives.llm import DAPO, GRPOLoss, SFTLoss
+else:
+    from .objectives.llm import __getattr__  # noqa: F401 - imports those on first use
+
 __version__ = "0.2.0"
 
 __all__ = [
+    "DAPO",
     "GAE",
     "A2CLoss",
     "ClipPPOLoss",
     "DQNLoss",
     "DiscreteSACLoss",
     "EGreedyModule",
+    "GRPOLoss",
     "IPPOLoss",
     "KLPENPPOLoss",
     "MAPPOLoss",
@@ -52,6 +61,7 @@ __all__ = [
     "MultiAgentGAE",
     "PPOLoss",
     "QMixerLoss",
+    "SFTLoss",
     "TD0Estimator",
     "TD1Estimator",
     "TDLambdaEstimator",

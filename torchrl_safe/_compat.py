@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from itertools import chain
 from typing import Any
 
+import torch
 import torchrl
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -69,6 +71,13 @@ def clip_range(loss: Any) -> tuple[Tensor, Tensor]:
         return loss.clip_epsilon_low, loss.clip_epsilon_high
     epsilon = loss.clip_epsilon
     return (epsilon[0], epsilon[1]) if epsilon.numel() == 2 else (epsilon, epsilon)
+
+
+def tokenizing_device(loss: Any) -> torch.device:
+    """Where `SFTLoss` makes its tokens. From 0.14 on, its `device` is a buffer, and a fallback."""
+    if VERSION >= (0, 14):
+        return next(chain(loss.parameters(), loss.buffers())).device
+    return loss.device or torch.get_default_device()
 
 
 def sample_with_log_prob(dist: Distribution, count: int, reparameterize: bool) -> Any:

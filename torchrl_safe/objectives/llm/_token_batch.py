@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ...data._alignment import any_within, by_row, pad_right, with_ndim
-from ...data._entries import leaves
-from ...data._keys import require
+from ...data._alignment import pad_right, with_ndim
+from ...data._keys import path, require
 from ...data._validity import Validity
 from ...functional import token_log_probs
 from ...functional._checks import check_broadcast
@@ -20,18 +19,25 @@ from ...functional._mask import Mask, as_bool, widen
 from ...functional._sequences import Sequences
 from ...functional._tokens import check_aligned, check_token_mask
 
+OTHER_POLICIES = ("old_log_prob", "ref_log_prob", "sampler_log_prob")
+
 
 class TokenBatch:
     """The entries of `data`, asked for by their names in `keys`.
 
     A token counts if the `mask` entry and `valid` both say so. Those of `mask_keys` that hold
-    floats weight it further.
+    floats weight it further. What is `stored` is read in place of the entry of that name.
     """
 
     def __init__(
-        self, data: TensorDictBase, keys: Any, valid: Validity, mask_keys: Sequence[NestedKey]
+        self,
+        data: TensorDictBase,
+        keys: Any,
+        valid: Validity,
+        mask_keys: Sequence[NestedKey],
+        stored: dict[str, Tensor],
     ) -> None:
-        self._data, self._keys = data, keys
+        self._data, self._keys, self._stored = data, keys, stored
         if self.has("logits"):
             self._like = self._entry("tokens")
             check_aligned("logits", self._entry("logits"), self._like)
@@ -39,18 +45,20 @@ class TokenBatch:
         else:
             remedy = f"Add it, or add {keys.logits!r} and {keys.tokens!r}."
             self._like = require(data, keys.log_prob, "log_prob", remedy)
+            _check_apart(keys, stored)
+        self.shape = self._like.shape
 
         mask = valid.clear(self._mask_entry("mask"))
         for key in mask_keys:
             if (weight := data.get(key)).is_floating_point():
                 mask = valid.clear(mask * with_ndim(weight, mask.ndim))
         self.mask = Mask.parse(mask, self._like, "tokens", valid.group)
-        is_packed = self.has("segment_ids") and not self._is_per_row("segment_ids")
-        segment_ids = self._per_token("segment_ids") if is_packed else None
+        packed = self.has("segment_ids") and not _is_per_row(self._entry("segment_ids"), self.shape)
+        segment_ids = self._per_token("segment_ids") if packed else None
         self.sequences = Sequences.parse(self.mask, segment_ids, self._like)
 
     def has(self, name: str) -> bool:
-        return self._data.get(getattr(self._keys, name), None) is not None
+        return name in self._stored or self._data.get(getattr(self._keys, name), None) is not None
 
     def scores(self, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
         """The current policy's log-probs, and its entropy if that is asked for."""
@@ -71,10 +79,9 @@ class TokenBatch:
 
     def advantage(self) -> tuple[Tensor, bool]:
         """One for each token, and whether the entry has one for each row only."""
-        if not self._is_per_row("advantage"):
-            return self.fixed("advantage"), False
-        advantage = with_ndim(self._entry("advantage").detach(), self._like.ndim)
-        return self.mask.clear(widen(advantage)), True
+        entry = self._entry("advantage").detach()
+        advantage = per_row_or_token("advantage", entry, self.shape)
+        return self.mask.clear(widen(advantage)), _is_per_row(entry, self.shape)
 
     def scored_by_sampler(self) -> Mask:
         """The tokens that count and have a log-prob from the sampler."""
@@ -85,23 +92,15 @@ class TokenBatch:
         return Mask(scored.keep, weight, self.mask.group)
 
     def _entry(self, name: str) -> Tensor:
+        if name in self._stored:
+            return self._stored[name]
         return require(self._data, getattr(self._keys, name), name)
 
-    def _is_per_row(self, name: str) -> bool:
-        rows = self._like.shape[:-1]
-        return self._entry(name).shape in (rows, (*rows, 1))
-
     def _per_token(self, name: str) -> Tensor:
-        entry, shape = self._entry(name), self._like.shape
-        if entry.shape not in (shape, (*shape, 1)):
-            raise ValueError(
-                f"`{name}` has shape {tuple(entry.shape)}, but the tokens have shape "
-                f"{tuple(shape)}. If they are off by one, shift both alike."
-            )
-        return entry.reshape(shape)
+        return per_token(name, self._entry(name), self.shape)
 
     def _mask_entry(self, name: str) -> Tensor:
-        mask, shape = self._entry(name), self._like.shape
+        mask, shape = self._entry(name), self.shape
         if mask.shape == (*shape, 1):
             mask = mask.squeeze(-1)
         if self._data.batch_dims and mask.ndim < len(shape):
@@ -113,30 +112,26 @@ class TokenBatch:
         return mask.expand(shape)
 
 
-def without_masked_rows(
-    data: TensorDictBase, keys: Any, valid: Validity, in_keys: Sequence[NestedKey]
-) -> TensorDictBase:
-    """A shallow copy of `data`, with `in_keys` filled in the rows that `valid` masks whole.
-
-    In any other row, a masked token may be context for one that counts.
-    """
-    assert valid.keep is not None
-    rows = any_within(valid.keep, _row_dims(data, keys))
-    inputs = replace(valid, keep=rows).inputs(data, keys=in_keys)
-    if valid.fill == "copy":
-        # With no row to copy, integers were given 0, which as an attention mask can make NaN.
-        has_row = Mask(rows.any())
-        for leaf in leaves(inputs, in_keys):
-            leaf.replace(by_row(lambda x, _: has_row.clear(x, 1), leaf.tensor, rows))
-    return inputs
+def per_token(name: str, entry: Tensor, shape: torch.Size) -> Tensor:
+    """An entry in the tokens' `shape`, without TorchRL's trailing dimension of size 1."""
+    if entry.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"`{name}` has shape {tuple(entry.shape)}, but the tokens have shape "
+            f"{tuple(shape)}. If they are off by one, shift both alike."
+        )
+    return entry.reshape(shape)
 
 
-def _row_dims(data: TensorDictBase, keys: Any) -> int:
-    """How many dimensions come before the tokens', which may itself be a batch dimension."""
-    old: Tensor | None = data.get(keys.old_log_prob, None)
-    if old is None:  # the actor writes it
-        return min(data.batch_dims, 1)
-    return max(old.ndim - 1 - (old.ndim > 2 and old.shape[-1] == 1), 0)
+def per_row_or_token(name: str, entry: Tensor, shape: torch.Size) -> Tensor:
+    """An entry with one value for each row, or for each token, that broadcasts to `shape`."""
+    if _is_per_row(entry, shape):
+        return with_ndim(entry, len(shape))
+    return per_token(name, entry, shape)
+
+
+def _is_per_row(entry: Tensor, shape: torch.Size) -> bool:
+    rows = shape[:-1]
+    return entry.shape in (rows, (*rows, 1), (*rows, 1, 1))
 
 
 def _check_live(logits: Tensor, log_prob: Tensor | None) -> None:
@@ -145,3 +140,13 @@ def _check_live(logits: Tensor, log_prob: Tensor | None) -> None:
             "`logits` is read in place of `log_prob`, but only `log_prob` requires grad. "
             "Drop the rollout's `logits`, or point set_keys(logits=...) elsewhere."
         )
+
+
+def _check_apart(keys: Any, stored: dict[str, Tensor]) -> None:
+    for name in OTHER_POLICIES:
+        if name not in stored and path(getattr(keys, name)) == path(keys.log_prob):
+            raise ValueError(
+                f"`{name}` and `log_prob` are both {keys.log_prob!r}, so the policy would be "
+                "compared with itself. Store them under two keys, or store the first and give the "
+                "loss an `actor_network` that writes the second."
+            )

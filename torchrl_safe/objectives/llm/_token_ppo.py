@@ -13,6 +13,7 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 
 from ..._public import public
+from ...data._keys import path
 from ...functional import approx_kl
 from ...functional._aggregate import MODES, aggregate_under
 from ...functional._checks import check_choice, check_non_negative
@@ -26,12 +27,13 @@ from ...functional._surrogates import (
     sequence_log_ratio,
     trust_region,
 )
-from .._shared.mask_options import MaskKey, MaskOptions
-from ._token_batch import TokenBatch, without_masked_rows
+from .._shared.mask_options import MaskKey
+from ._token_batch import OTHER_POLICIES, TokenBatch
+from ._token_loss import TokenLoss, without_masked_rows
 
 
 @public
-class TokenPPOLoss(MaskOptions, LossModule):
+class TokenPPOLoss(TokenLoss, LossModule):
     """PPO, GSPO or CISPO over the tokens that count.
 
     It reads these entries, which `set_keys` renames. All are `[batch, T]` unless noted.
@@ -41,8 +43,8 @@ class TokenPPOLoss(MaskOptions, LossModule):
     | `mask` | Which tokens count, or `[batch]` for whole rows; a float is also a weight. |
     | `logits` and `tokens` | `[batch, T, vocabulary]`, in which position `t` scores token `t`. |
     | `log_prob`, `entropy` | Read if there are no `logits`; `entropy` only for a bonus. |
-    | `old_log_prob` | The policy's log-probs before the update. |
-    | `advantage` | For each token, or `[batch]` or `[batch, 1]` for each row. |
+    | `old_log_prob` | The policy's log-probs before the update. They |
+    | `advantage` | For each token, or `[batch]`, `[batch, 1]` or `[batch, 1, 1]` for each row. |
     | `ref_log_prob` | The reference policy's. Needed if `kl_coeff` is positive. |
     | `sampler_log_prob` | Optional: the inference engine's. Needed for `sampler_correction`. |
     | `sampler_mask` | Optional: non-zero for the tokens that the engine scored. |
@@ -59,6 +61,7 @@ class TokenPPOLoss(MaskOptions, LossModule):
 
     Args:
         actor_network: Writes `logits`, or `log_prob`. Without one, the tensordict holds them.
+            With one, `old_log_prob` may be stored under the key that it writes.
         objective: `"ppo"` is `min(r·A, clip(r)·A)` (Schulman et al. 2017). `"gspo"` takes for `r`
             its geometric mean over the sequence (Zheng et al. 2025). `"cispo"` is
             `stop_grad(clip(r))·A·log π` (MiniMax 2025).
@@ -104,7 +107,6 @@ class TokenPPOLoss(MaskOptions, LossModule):
     sampler_correction: str | None = None
     sampler_bounds: tuple[float, float] = (0.0, 2.0)
     sampler_level = "token"
-    _fill = "copy"
     _selected: tuple[str, ...] | None = None
 
     def __init__(
@@ -172,9 +174,6 @@ class TokenPPOLoss(MaskOptions, LossModule):
         keys = [getattr(self.tensor_keys, name) for name in self._AcceptedKeys.__dataclass_fields__]
         return keys + [key for key in self._actor_keys() if key not in keys]
 
-    def _actor_keys(self) -> list[NestedKey]:
-        return getattr(self.actor_network, "in_keys", [])
-
     @property
     def out_keys(self) -> list[str]:
         return self.out_keys_source if self._selected is None else list(self._selected)
@@ -206,8 +205,7 @@ class TokenPPOLoss(MaskOptions, LossModule):
         self, tensordict: TensorDictBase, *, normalizer: float | Tensor | None = None
     ) -> TensorDictBase:
         """Compute the losses. `normalizer` is `aggregate`'s, and leaves the metrics as they are."""
-        data = tensordict if self.actor_network is None else self._act(tensordict)
-        batch = TokenBatch(data, self.tensor_keys, self._validity(data), self._named_mask_keys())
+        batch = self._read(tensordict)
         log_prob, entropy = batch.scores(self.temperature, with_entropy=self.entropy_coeff > 0)
         old = batch.fixed("old_log_prob")
         log_weight, sampler_metrics = self._compare_with_sampler(batch, log_prob, old)
@@ -274,6 +272,37 @@ class TokenPPOLoss(MaskOptions, LossModule):
         metrics |= {"sampler_ratio": log_ratio.exp(), "sampler_cut_fraction": is_cut}
         return log_weight, scored.means(metrics)
 
+    def _read(self, data: TensorDictBase) -> TokenBatch:
+        stored: dict[str, Tensor] = {}
+        if self.actor_network is not None:
+            stored, data = self._stored(data), self._act(data)
+        valid = self._validity(data)
+        batch = TokenBatch(data, self.tensor_keys, valid, self._named_mask_keys(), stored)
+        if len(batch.shape) > 2 and batch.shape[-1] == 1 and self._needs_sequences(batch):
+            raise ValueError(
+                f"The tokens have shape {tuple(batch.shape)}, which may be `[batch, T, 1]` or "
+                "sequences of one token, and this loss must know which. Reshape the tokens, or "
+                "`log_prob`, to `[sequences, T]`."
+            )
+        return batch
+
+    def _needs_sequences(self, batch: TokenBatch) -> bool:
+        """Whether any result depends on which tokens belong together."""
+        return (
+            self.objective == "gspo"
+            or self.aggregation != "token_mean"
+            or self.sampler_level == "sequence"
+            or self.normalize_advantage == "sequence"
+            or (self.normalize_advantage and batch.mask.weight is not None)
+        )
+
+    def _stored(self, data: TensorDictBase) -> dict[str, Tensor]:
+        """Other policies' log-probs, safe from the actor's outputs. Its inputs it may rework."""
+        read = [path(key) for key in self._actor_keys()]
+        keys = {name: getattr(self.tensor_keys, name) for name in OTHER_POLICIES}
+        found = {name: data.get(key, None) for name, key in keys.items() if path(key) not in read}
+        return {name: entry for name, entry in found.items() if entry is not None}
+
     def _act(self, data: TensorDictBase) -> TensorDictBase:
         """Run the actor on a copy, without the rollout's scores and with padded rows filled."""
         assert self.actor_network is not None
@@ -281,13 +310,22 @@ class TokenPPOLoss(MaskOptions, LossModule):
         inputs = data.exclude(keys.logits, keys.log_prob).copy()
         # A mask that is not there yet is for the actor to write.
         if mask_keys and all(data.get(key, None) is not None for key in mask_keys):
-            inputs = without_masked_rows(inputs, keys, self._validity(data), self._actor_keys())
+            row_dims = _row_dims(data, keys)
+            inputs = without_masked_rows(inputs, self._validity(data), row_dims, self._actor_keys())
             for key in mask_keys:  # a copied row must not come to count
                 inputs.set(key, data.get(key))
         return self.actor_network(inputs)
 
     def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
         """`set_keys` calls this; there is no value estimator to tell."""
+
+
+def _row_dims(data: TensorDictBase, keys: Any) -> int:
+    """How many dimensions come before the tokens', which may itself be a batch dimension."""
+    old: Tensor | None = data.get(keys.old_log_prob, None)
+    if old is None:  # the actor writes it
+        return min(data.batch_dims, 1)
+    return max(old.ndim - 1 - (old.ndim > 2 and old.shape[-1] == 1), 0)
 
 
 def _clip_region(clip_epsilon: float | tuple[float, float]) -> tuple[float | Tensor, ...]:

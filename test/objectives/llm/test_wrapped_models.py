@@ -1,0 +1,153 @@
+"""The drop-ins on what `ChatEnv`, `TransformersWrapper` and `MCAdvantage` really deliver."""
+
+import copy
+
+import pytest
+import torch
+from tensordict import TensorDict, lazy_stack, set_list_to_stack
+from torchrl.data import History, LazyStackStorage, ReplayBuffer
+from torchrl.envs.llm import ChatEnv, RetrieveLogProb
+from torchrl.modules.llm import TransformersWrapper
+from torchrl.objectives import llm as stock
+
+import tiny_models
+import torchrl_safe as safe
+from support import MASK, NAN, assert_same, close, results
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+TOKENS, OLD, REF = ("tokens", "full"), ("log_probs", "full"), ("next", "ref_log_probs", "full")
+ASSISTANT, ATTENTION = ("masks", "all_assistant_mask"), ("masks", "all_attention_mask")
+TEMPLATE = {"chat_template_name": "chatml_format"}
+LOSSES = {
+    "GRPOLoss": {"masking_strategy": "rlhf", "kl_to_ref_coeff": 0.3},
+    "SFTLoss": {"kl_to_ref_coeff": 0.3, "tokenizer_kwargs": TEMPLATE},
+}
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["ragged", "padded"])
+def rollout(request):
+    """A policy that has moved a little, and a batch that it gave before that."""
+    torch.manual_seed(0)
+    model, tokenizer = tiny_models.model(), tiny_models.tokenizer()
+    model.generation_config.suppress_tokens = [0, 1, 2, 3, 4]
+    options = {"tokenizer": tokenizer, "input_mode": "history", "pad_output": request.param}
+    options |= TEMPLATE
+    sampling = {"max_new_tokens": 4, "do_sample": True}
+    sample = TransformersWrapper(model, generate_kwargs=sampling, **options)
+    score = TransformersWrapper(model, generate=False, **options)
+    reference = TransformersWrapper(
+        tiny_models.model(), generate=False, log_probs_key="ref_log_probs", **options
+    )
+    env = ChatEnv(batch_size=(4,), tokenizer=tokenizer)
+    buffer = ReplayBuffer(storage=LazyStackStorage(4), transform=stock.MCAdvantage(2))
+    with torch.no_grad(), set_list_to_stack(True):
+        queries = TensorDict(query=["ab", "ab", "cdefg", "cdefg"], batch_size=[4])
+        data = score(env.step(sample(env.reset(queries))))
+        data = RetrieveLogProb(reference, tokenizer=tokenizer, assistant_only=False)(data)
+        data["next", "reward"] = torch.rand(4, 1, 1)
+        data["next", "done"] = torch.ones(4, 1, dtype=torch.bool)
+        buffer.extend(data)
+        model.lm_head.weight.add_(0.1 * torch.randn_like(model.lm_head.weight))
+    return score, buffer[:]
+
+
+def outputs(library, name, actor, data, **options):
+    options = copy.deepcopy(LOSSES[name]) | options  # SFTLoss adds to its `tokenizer_kwargs`
+    found = results(getattr(library, name)(actor, **options), data)
+    return {k: x for k, x in found.items() if isinstance(x, torch.Tensor) and "buffer" not in k}
+
+
+def kl_by_hand(actor, data):
+    """The mean of k3 over the assistant's tokens, one unpadded row at a time."""
+    terms = []
+    for row in data.unbind(0):
+        tokens, chosen, ref = (row[key][row[ATTENTION]] for key in (TOKENS, ASSISTANT, REF))
+        log_probs = actor.model(tokens[None]).logits[0, :-1].log_softmax(-1)
+        gap = (ref[1:] - log_probs.gather(-1, tokens[1:, None])[:, 0])[chosen[1:]]
+        terms.append(gap.exp() - gap - 1)
+    return torch.cat(terms).mean()
+
+
+@pytest.mark.parametrize("strategy", ["sft", "rlhf"])
+def test_grpo_has_stocks_objective_and_gradient(rollout, strategy):
+    options = {"masking_strategy": strategy, "kl_to_ref_coeff": None}
+    ours, theirs = (outputs(library, "GRPOLoss", *rollout, **options) for library in (safe, stock))
+    assert_same(ours, theirs, skip=("clip_fraction", "kl_approx", "entropy"), tol=1e-5)
+    share = 4 / max(len(row[TOKENS]) for row in rollout[1].unbind(0))
+    assert ours["clip_fraction"] > 0
+    for name in ("clip_fraction", "kl_approx"):
+        close(ours[name] * share, theirs[name], 1e-5)
+
+
+@pytest.mark.parametrize("has_masks", [False, True])
+def test_sft_has_stocks_loss_and_gradient(rollout, has_masks):
+    actor, data = rollout
+    ours = outputs(
+        safe, "SFTLoss", actor, data if has_masks else data.exclude("masks"), kl_to_ref_coeff=None
+    )
+    assert_same(ours, outputs(stock, "SFTLoss", actor, data, kl_to_ref_coeff=None), tol=1e-5)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_kl_is_a_mean_over_the_assistants_tokens(rollout, name):
+    close(outputs(safe, name, *rollout)["kl_to_ref"], kl_by_hand(*rollout), 1e-4)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_nan_logits_under_the_mask_change_nothing(rollout, name):
+    actor, data = rollout
+    expected = outputs(safe, name, actor, data)
+    poison = torch.zeros(max(len(row[TOKENS]) for row in data.unbind(0)), 1)
+    poison[:10] = NAN
+    with actor.model.lm_head.register_forward_hook(lambda _, __, logits: logits + poison):
+        assert_same(outputs(safe, name, actor, data), expected, tol=0)
+
+
+def test_the_generic_strategy_leaves_out_the_token_that_nothing_predicts(rollout):
+    actor, data = rollout
+    with torch.no_grad():
+        data = actor(data.copy())
+    found = outputs(safe, "GRPOLoss", actor, data, masking_strategy="generic")
+    close(torch.stack([found["ESS"], found["clip_fraction"], found["kl_approx"]]), [1, 0, 0], 1e-5)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_masked_row_is_left_out_and_left_alone(rollout, name):
+    actor, data = rollout
+    expected = outputs(safe, name, actor, data[1:])
+    data = data.clone().set(MASK, torch.arange(4) > 0)
+    data[0][OLD].fill_(NAN), data[0][REF].fill_(NAN), data[0][ATTENTION].fill_(False)
+    assert_same(outputs(safe, name, actor, data), expected, tol=1e-5)
+    assert data[0][OLD].isnan().all() and not data[0][ATTENTION].any()
+
+
+def test_a_batch_of_two_dimensions(rollout):
+    actor, data = rollout
+    found = outputs(safe, "GRPOLoss", actor, lazy_stack([data[:2], data[2:]]))
+    assert_same(found, outputs(safe, "GRPOLoss", actor, data), tol=1e-5)
+
+
+@pytest.mark.parametrize("pad_output", [False, True])
+def test_poisoned_tokens_in_a_masked_row_never_reach_the_wrapper(pad_output):
+    options = {"tokenizer": tiny_models.tokenizer(), "input_mode": "tokens"}
+    actor = TransformersWrapper(
+        tiny_models.model(), generate=False, pad_output=pad_output, **options
+    )
+    rows = []
+    for length in (6, 6, 6) if pad_output else (7, 4, 6):
+        entries = {TOKENS: torch.randint(3, 9, (length,)), OLD: -3 - torch.rand(length)}
+        entries |= {("tokens", "prompt"): entries[TOKENS][:2], "advantage": torch.randn(1, 1)}
+        rows.append(TensorDict(entries | {ATTENTION: torch.ones(length, dtype=torch.bool)}))
+    data, options = lazy_stack(rows), {"masking_strategy": "sft", "kl_to_ref_coeff": None}
+    expected = outputs(stock, "GRPOLoss", actor, data[1:], **options)
+    rows[0][TOKENS].fill_(-100), rows[0][ATTENTION].fill_(False)
+    found = outputs(safe, "GRPOLoss", actor, data.set(MASK, torch.arange(3) > 0), **options)
+    assert_same(found, expected, skip=("clip_fraction", "kl_approx", "entropy"), tol=1e-5)
+    assert (rows[0][TOKENS] == -100).all()
+
+
+def test_conversations_in_which_the_template_finds_no_assistant_are_refused(rollout):
+    questions = History.from_chats([[{"role": "user", "content": "ab"}]] * 2)
+    with pytest.raises(ValueError, match="marks no token"):
+        outputs(safe, "SFTLoss", rollout[0], TensorDict({("history", "full"): questions}, [2]))

@@ -1,0 +1,119 @@
+"""GRPO and DAPO, on the batches of TorchRL's language-model wrappers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.objectives import llm
+
+from ... import _compat
+from ...functional import approx_kl, token_log_probs
+from ...functional._checks import check_choice
+from ...functional._mask import Mask, as_bool, widen
+from ...functional._sequences import Sequences
+from ...functional._surrogates import clipped_surrogate, effective_sample_size, trust_region
+from .._shared.signatures import drop_in
+from ._token_batch import per_row_or_token, per_token
+from ._token_loss import TokenLoss, without_masked_rows
+from ._wrappers import ATTENTION, STRATEGIES, Padder, logits_and_mask
+
+
+@drop_in
+class GRPOLoss(TokenLoss, llm.GRPOLoss):
+    """TorchRL's `GRPOLoss` (Shao et al. 2024), with every term taken over the tokens that count.
+
+    Those are the ones that `masking_strategy` and `loss_mask_key` both keep. TorchRL divides its
+    KL penalties by the padded size instead, so the same coefficient is stronger here. A stored NaN
+    at a token that counts gives a NaN loss.
+
+    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `TokenPPOLoss` does.
+    The entropy is exact, so `samples_mc_entropy` is never needed.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _compat.add_missing_options(
+            self, ref_log_prob_padding_side="left", ref_log_prob_padding_value=0.0
+        )
+        check_choice("aggregation", self.aggregation, ("token_mean", "prompt_mean", "none"))
+        check_choice("reduction", self.reduction, ("mean", "sum", "none"))
+        check_choice("masking_strategy", self.masking_strategy, STRATEGIES)
+        idle = [name for name in ("gamma", "clip_value") if kwargs.get(name)]
+        for name in idle + ["reduction"] * (self.reduction == "sum"):
+            warnings.warn(
+                f"`{name}={kwargs[name]!r}` has no effect, here or in TorchRL. Leave it out.",
+                stacklevel=2,
+            )
+
+    def forward(self, tensordict: TensorDictBase) -> llm.LLMLossOutput:
+        keys, padder = self.tensor_keys, Padder()
+        mask, log_prob, entropy = self._score(tensordict, padder)
+
+        def stored(name: str, *padding: Any) -> Tensor:
+            entry = padder.read(tensordict, getattr(keys, name), name, *padding)
+            return mask.clear(widen(per_token(name, entry, log_prob.shape).detach()))
+
+        old = stored("sample_log_prob")
+        advantage = padder.read(tensordict, keys.advantage, "advantage").detach()
+        advantage = mask.clear(widen(per_row_or_token("advantage", advantage, log_prob.shape)))
+        log_ratio = log_prob - old
+        trusted = self._trusted(mask, log_ratio)
+        region = trust_region(self.clip_epsilon_low, self.clip_epsilon_high)
+        # A ratio that is not trusted may overflow. It is counted as clipped, and has no gradient.
+        clipped = clipped_surrogate(trusted.clear(log_ratio, log_ratio.detach()), advantage, region)
+
+        out = {"loss_objective": self._aggregate(-clipped.gain, mask, trusted)}
+        metrics = {"clip_fraction": clipped.is_outside, "kl_approx": -log_ratio}
+        if entropy is not None:
+            out["loss_entropy"] = self._aggregate(-self.entropy_coeff * entropy, mask, trusted)
+            metrics["entropy"] = entropy
+
+        anchors = {} if self.kl_to_inference_coeff is None else {"kl_to_inference": old}
+        if self.kl_to_ref_coeff is not None and self.kl_to_ref_coeff > 0:
+            padding = self.ref_log_prob_padding_side, self.ref_log_prob_padding_value
+            anchors["kl_to_ref"] = stored("ref_log_probs", *padding)
+        for name, anchor in anchors.items():
+            kl = mask.mean(approx_kl(log_prob, anchor, trusted.keep))
+            out |= {f"loss_{name}": getattr(self, f"{name}_coeff") * kl, name: kl.detach()}
+
+        assert trusted.keep is not None
+        flat = Mask(trusted.keep.flatten(), group=self.group)
+        out["ESS"] = effective_sample_size(log_ratio.detach().flatten(), flat)
+        return self.output_type(**out, **mask.means(metrics))
+
+    def _score(self, data: TensorDictBase, padder: Padder) -> tuple[Mask, Tensor, Tensor | None]:
+        """Which tokens count, their log-probs, and their entropy if there is a bonus."""
+        valid = self._validity(padder.masks(data, self._mask_keys(data)))
+        inputs = without_masked_rows(data, valid, data.batch_dims, [*self._actor_keys(), ATTENTION])
+        logits, chosen = logits_and_mask(self.actor_network, inputs, self.masking_strategy)
+        # Read only now, since a wrapper that tokenises a conversation writes its own tokens.
+        tokens = padder.read(inputs, self.tensor_keys.action, "action")
+        keep = as_bool(valid.clear(chosen))
+        scores = token_log_probs(logits, tokens, keep, with_entropy=self.entropy_bonus)
+        log_prob, entropy = scores if self.entropy_bonus else (scores, None)
+        return Mask(keep, group=self.group), log_prob, entropy
+
+    def _trusted(self, mask: Mask, log_ratio: Tensor) -> Mask:
+        """The tokens that count and are within `kl_mask_threshold`. A NaN stays among them."""
+        if self.kl_mask_threshold is None or self.kl_mask_threshold <= 0:
+            return mask
+        is_far = log_ratio.detach().square() / 2 > self.kl_mask_threshold
+        return Mask(mask.clear(~is_far), group=self.group)
+
+    def _aggregate(self, loss: Tensor, mask: Mask, trusted: Mask) -> Tensor:
+        """In TorchRL's shapes: `[..., T, 1]`, `[1]` for a mean over the rows, or a scalar."""
+        if "none" in (self.aggregation, self.reduction):
+            return trusted.clear(loss).unsqueeze(-1)
+        if self.aggregation == "prompt_mean":
+            return Sequences(mask, loss).once_each().mean(Sequences(trusted, loss).mean(loss), 0)
+        return trusted.mean(loss)
+
+
+@drop_in
+class DAPO(GRPOLoss):
+    """TorchRL's `DAPO` (Yu et al. 2025): `GRPOLoss`, usually with `clip_epsilon=(0.2, 0.28)`."""
+
+    output_type = llm.DAPOLossOutput

@@ -1,0 +1,61 @@
+"""The base of the token-level losses: what their actor gets in a row that is masked whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from ...data._alignment import any_within, by_row, pad_right
+from ...data._entries import leaves
+from ...data._validity import Validity
+from ...functional._distributed import Group
+from ...functional._mask import Mask
+from .._shared.mask_options import MaskKey, MaskOptions
+
+
+class TokenLoss(MaskOptions):
+    """Comes before a loss module in the bases. A subclass writes `forward`."""
+
+    _fill = "copy"
+    _fills = ("zeros", "copy")  # a flat batch of the tokens that count would lose their context
+
+    def __init__(
+        self,
+        *args: Any,
+        loss_mask_key: MaskKey = "auto",
+        fill: Literal["zeros", "copy"] = "copy",
+        group: Group = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, loss_mask_key=loss_mask_key, fill=fill, group=group, **kwargs)
+
+    def _actor_keys(self) -> list[NestedKey]:
+        return getattr(self.actor_network, "in_keys", [])
+
+
+def without_masked_rows(
+    data: TensorDictBase, valid: Validity, row_dims: int, keys: Sequence[NestedKey]
+) -> TensorDictBase:
+    """A shallow copy of `data`, with `keys` filled in the rows that `valid` masks whole.
+
+    In any other row, a masked token may be context for one that counts.
+    """
+    if valid.keep is None:
+        return data.copy()
+    rows = replace(valid, keep=any_within(valid.keep, row_dims))
+    inputs = rows.inputs(data, keys=keys)
+    if valid.fill == "copy":
+        # With no row to copy, integers were given 0, which as an attention mask can make NaN.
+        for leaf in leaves(inputs, keys):
+            keep = rows.keep_for_leaf(leaf, data.batch_dims)
+            leaf.replace(by_row(_ones_unless, leaf.tensor, keep.any().expand_as(keep)))
+    return inputs
+
+
+def _ones_unless(x: Tensor, keep: Tensor) -> Tensor:
+    return Mask(pad_right(keep, x.ndim)).clear(x, 1)
