@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gymnasium.spaces import Box
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 from torchrl.data import Categorical, Unbounded
 from torchrl.envs import EnvBase, ExplorationType
@@ -70,8 +70,10 @@ def masked_actor(
     net: nn.Module, distribution: type, *group: str, **options: Any
 ) -> ProbabilisticActor:
     """A policy from "observation" and "action_mask" to "action", all under `group` if given."""
+    if not isinstance(net, TensorDictModuleBase):
+        net = TensorDictModule(net, [(*group, "observation")], [(*group, "logits")])
     return ProbabilisticActor(
-        TensorDictModule(net, [(*group, "observation")], [(*group, "logits")]),
+        net,
         in_keys={"logits": (*group, "logits"), "mask": (*group, "action_mask")},
         out_keys=[(*group, "action")],
         distribution_class=distribution,

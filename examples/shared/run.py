@@ -193,14 +193,18 @@ class Report:
 
     def record(self, batch: TensorDictBase) -> None:
         """Note the mean return of the episodes that ended in a batch, or else the last one."""
-        self.frames += batch.numel()
         ended = batch["next", "episode_return"][batch["next", "done"]]
-        if len(ended) or self.curve:
-            latest = ended.mean().item() if len(ended) else self.curve[-1][1]
+        self.advance(batch.numel(), ended.mean().item() if len(ended) else None)
+
+    def advance(self, frames: int, latest: float | None) -> None:
+        """Count more frames, and put the latest return on the curve, or else the one before."""
+        self.frames += frames
+        if latest is not None or self.curve:
+            latest = self.curve[-1][1] if latest is None else latest
             self.curve.append((self.frames, latest))
             self.logger.log_scalar("return", latest, self.frames)
             self.bar.set_postfix_str(f"return {latest:.2f}", refresh=False)
-        self.bar.update(batch.numel())
+        self.bar.update(frames)
 
     def end_batch(self, loss: torch.nn.Module, metrics: TensorDictBase | None) -> None:
         """Log what the loss gave in the last update, and write a checkpoint if one is due."""
