@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +36,8 @@ class Step(torch.nn.Module):
             options = {
                 "normalize_advantage": True,
                 "normalize_advantage_exclude_dims": (),
+                "reduction": self.option or "mean",
+                "clip_value": 0.2 if self.option else None,
                 "group": group,
             }
             self.loss = getattr(safe, self.kind)(masked_actor(safe), critic, **options, **extra)
@@ -63,6 +66,10 @@ class Step(torch.nn.Module):
             return self.packed(data.copy().set("logits", logits))
         if self.kind == "aggregate":
             return {"loss_": safe.aggregate(x, mask, self.option, group=self.group)}
+        if self.kind == "columns":  # far from 0, under weights that depend on the parameters
+            weight = mask * logits[..., 1].sigmoid()
+            var = safe.masked_var(x + 100, weight, 0, correction=0, group=self.group)
+            return {"loss_": var.sum(), "var": var}
         result = getattr(safe, self.kind)(x, mask, group=self.group)
         if self.kind == "masked_normalize":
             result = safe.masked_mean(result * data["advantage"][..., 0], mask, group=self.group)
@@ -93,7 +100,14 @@ class Step(torch.nn.Module):
 
 
 MODES = ("token_mean", "sequence_mean", "sequence_sum")
-CASES = ["masked_sum", "masked_mean", "masked_var", "masked_normalize"]
+CASES = [
+    "masked_sum",
+    "masked_mean",
+    "masked_var",
+    "masked_normalize",
+    "columns",
+    "ClipPPOLoss sum",
+]
 CASES += [f"aggregate {mode}" for mode in MODES]
 CASES += [
     f"TokenPPOLoss {objective} {mode}" for objective in ("ppo", "gspo", "cispo") for mode in MODES
@@ -156,16 +170,32 @@ def test_two_ranks_equal_one_process(ranks, case, share):
         torch.testing.assert_close(found[case, share], expected, rtol=1e-12, atol=1e-12)
 
 
-def test_a_deep_copy_shares_the_group(tmp_path):
+@pytest.fixture
+def alone(tmp_path):
+    """A process group of one rank."""
     dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
-    try:
-        original = Step("ClipPPOLoss", dist.group.WORLD).loss
-        twin = copy.deepcopy(original)
-        assert twin.group is twin.value_estimator.group is dist.group.WORLD
-        twin.group = None
-        assert original.group is dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_a_deep_copy_shares_the_group(alone):
+    original = Step("ClipPPOLoss", alone).loss
+    twin = copy.deepcopy(original)
+    assert twin.group is twin.value_estimator.group is alone
+    twin.group = None
+    assert original.group is alone
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_step_of_ppo_takes_eight_all_reduces(alone, reduction):
+    """The losses are run back one by one, as for an optimiser each."""
+    loss = Step(f"ClipPPOLoss {reduction}", alone).loss
+    data = padded(batch(masked_actor(safe), (ROWS, STEPS)), torch.rand(ROWS, STEPS) < 0.7)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        out = loss(data)
+        (out["loss_objective"] + out["loss_entropy"]).backward()
+        out["loss_critic"].backward()
+    assert 0 < all_reduce.call_count <= 8
 
 
 if __name__ == "__main__":

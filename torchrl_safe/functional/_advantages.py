@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._checks import check_broadcast, check_choice, check_integer
 from ._groups import GroupedMask
-from ._mask import Mask, divide_or_zero, widen
+from ._mask import Mask, Moments, divide_or_zero
 
 
 def group_advantages(
@@ -32,18 +32,16 @@ def group_advantages(
     check_broadcast("groups", groups, rewards.shape, "`rewards`")
     peers = GroupedMask(counted, groups.expand_as(rewards))
 
-    if method == "grpo":
-        advantages = peers.normalize(rewards, None, eps=1e-8)
-        return Mask(~_differ_by_rounding(rewards.detach(), peers)).clear(advantages)
-    centered = peers.center(rewards)
+    moments = peers.moments(rewards)
     if method == "dr_grpo":
-        return centered
-    size = peers.count(rewards)
-    own = 1 if peers.weight is None else peers.weight.to(size.dtype)
-    return divide_or_zero(centered * size, size - own)
+        return moments.centered
+    if method == "grpo":
+        advantages = peers.clear(moments.standardized(eps=1e-8, correction=1))
+        return advantages.masked_fill(_differ_by_rounding(moments), 0)
+    own = 1 if peers.weight is None else peers.weight.to(moments.count.dtype)
+    return divide_or_zero(moments.centered * moments.count, moments.count - own)
 
 
-def _differ_by_rounding(rewards: Tensor, peers: Mask) -> Tensor:
+def _differ_by_rounding(rewards: Moments) -> Tensor:
     """As 0.1 + 0.6 and 0.3 + 0.4 do. Dividing by the std would blow that up to the size of 1."""
-    resolution = torch.finfo(widen(rewards).dtype).eps * peers.mean(rewards).abs()
-    return peers.var(rewards, correction=0).sqrt() < resolution
+    return rewards.var(0).sqrt() < torch.finfo(rewards.mean.dtype).eps * rewards.mean.abs()

@@ -49,9 +49,10 @@ def aggregate_under(
     if mode != "token_mean":
         counted = sequences.once_each()
         loss = sequences.mean(loss) if mode == "sequence_mean" else sequences.sum(loss)
+    if normalizer is None:
+        return counted.mean(loss)
     total = counted.sum(loss)
-    divisor = counted.count(loss) if normalizer is None else _as_divisor(normalizer, total)
-    return divide_or_zero(total, divisor)
+    return divide_or_zero(total, _as_divisor(normalizer, total))
 
 
 def _as_divisor(normalizer: float | Tensor, total: Tensor) -> Tensor:

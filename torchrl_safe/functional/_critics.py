@@ -50,12 +50,16 @@ def explained_variance(value: Tensor, target: Tensor, mask: Mask) -> Tensor:
     """`1 − Var(target − value) / Var(target)` along the first dimension; 0 where nothing counts."""
     mask = Mask(mask.keep_for(target), group=mask.group)
     both = torch.stack([target - value, target]).detach()
-    residual, total = mask.var(both, 1, correction=0)
-    total = total + torch.finfo(target.dtype).eps
-    explained = (total - residual) / total
     if mask.keep is None and mask.group is None and len(target):
-        return explained
-    return torch.where(mask.count(target, 0) > 0, explained, 0)
+        return _share_explained(mask.var(both, 1, correction=0))
+    moments = mask.moments(both, 1)
+    return torch.where(moments.count[0, 0] > 0, _share_explained(moments.var(0)[:, 0]), 0)
+
+
+def _share_explained(variances: Tensor) -> Tensor:
+    residual, total = variances
+    total = total + torch.finfo(total.dtype).eps
+    return (total - residual) / total
 
 
 def lowest(q: Tensor) -> Tensor:

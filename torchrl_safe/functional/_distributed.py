@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -14,23 +15,38 @@ else:
     Group = Any  # some builds of torch have no ProcessGroup
 
 
-class _SumOverRanks(torch.autograd.Function):
-    """The backward pass sums too, which cancels the averaging of DistributedDataParallel."""
+class _Total(torch.autograd.Function):
+    """Gives `total`, the sum of every rank's `local`, its gradient.
+
+    The backward pass sums too, which cancels the averaging of DistributedDataParallel.
+    """
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, local: Tensor, total: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        total = local.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
+        return total.view_as(local).to(local.dtype, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return sums_over_ranks([grad], ctx.group)[0], None, None
 
 
-def sum_over_ranks(local: Tensor, group: Group) -> Tensor:
-    return local if group is None else _SumOverRanks.apply(local, group)
+def sums_over_ranks(parts: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
+    """Each part's sum, in one all-reduce. Their graphs stay apart, to be run back one by one."""
+    if group is None:
+        return parts
+    flat = torch.cat([part.detach().flatten() for part in parts])
+    dist.all_reduce(flat, group=group)
+    totals = flat.split([part.numel() for part in parts])
+    return [_Total.apply(*pair, group) for pair in zip(parts, totals, strict=True)]
+
+
+def of_each_rank(parts: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
+    """Parts of one shape, each with the ranks as a new first dimension; in one all-reduce."""
+    own = torch.stack(list(parts))
+    slots = [torch.zeros_like(own)] * dist.get_world_size(group)
+    slots[dist.get_rank(group)] = own
+    return sums_over_ranks([torch.stack(slots, 1)], group)[0].unbind()
 
 
 def max_over_ranks(local: Tensor, group: Group) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ._mask import Dims, Mask
-from ._scan import discounted_sums
 
 
 class GroupedMask(Mask):
@@ -19,17 +18,21 @@ class GroupedMask(Mask):
         )
         flat = ids.flatten().contiguous()
         ranked, self._order = flat.sort(stable=True)
-        self._continues = ranked == ranked.roll(-1)
         # An id's first place in sorted order numbers the groups without torch.unique's sync.
         self._first = torch.searchsorted(ranked, flat)
+        starts, places = self._first[self._order], torch.arange(flat.numel(), device=flat.device)
+        # `index_add` adds one by one, which in float32 would lose a large group. So it sums runs of
+        # 2^8 sorted entries, then of 2^16, then all, each into its first place within the group.
+        self._stages = [*(torch.maximum(starts, places & -run) for run in (2**8, 2**16)), starts]
 
     def _add_up(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-        # The scan adds in pairs. `index_add` adds one by one, and in float32 loses a large group.
-        totals = discounted_sums(x.flatten()[self._order], self._continues, 0)
+        totals = x.flatten()[self._order]
+        zeros = torch.zeros_like(totals)
+        for places in self._stages:
+            totals = zeros.index_add(0, places, totals)
         return totals[self._first].view(x.shape)
 
     def _largest(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
         flat = x.flatten()
-        return flat.scatter_reduce(0, self._first, flat, "amax", include_self=False)[
-            self._first
-        ].view(x.shape)
+        largest = flat.scatter_reduce(0, self._first, flat, "amax", include_self=False)
+        return largest[self._first].view(x.shape)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._distributed import of_each_rank
 from ._mask import Mask, divide_or_zero
 from ._sequences import Sequences
 
@@ -77,9 +78,21 @@ def sequence_log_ratio(log_ratio: Tensor, sequences: Sequences) -> Tensor:
 
 def effective_sample_size(log_ratio: Tensor, mask: Mask) -> Tensor:
     """`(Σ r)² / (n·Σ r²)` along the first dimension (Kish 1965), or 0 where nothing counts."""
-    ratio = (log_ratio - mask.max(log_ratio, 0)).exp()
-    total, squares = mask.sum(ratio, 0), mask.sum(ratio * ratio, 0)
-    return divide_or_zero(total * total, squares * mask.count(ratio, 0))
+    return ratio_spread(log_ratio, mask)[0]
+
+
+def ratio_spread(log_ratio: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+    """The effective sample size, and the largest log-ratio, along the first dimension."""
+    here = mask.on_this_rank(log_ratio)
+    top = here.max(log_ratio, 0)
+    ratio = (log_ratio - top).exp()
+    total, squares, count = here.sum(ratio, 0), here.sum(ratio * ratio, 0), here.count(ratio, 0)
+    if mask.group is not None:
+        tops, totals, squares, counts = of_each_rank([top, total, squares, count], mask.group)
+        top, count, ranks = tops.amax(0), counts.sum(0), Mask(~tops.isneginf())
+        scale = (tops - top).exp()
+        total, squares = ranks.sum(totals * scale, 0), ranks.sum(squares * scale * scale, 0)
+    return divide_or_zero(total * total, squares * count), top
 
 
 def adapted_kl_coefficient(

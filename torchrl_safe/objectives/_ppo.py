@@ -22,7 +22,7 @@ from ..functional._mask import Mask, widen
 from ..functional._surrogates import (
     adapted_kl_coefficient,
     clipped_surrogate,
-    effective_sample_size,
+    ratio_spread,
     ratio_surrogate,
     trust_region,
 )
@@ -81,23 +81,22 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         acting = update.policy.acting
 
         gain, out, to_average = self._surrogate(update)
-        out["loss_objective"] = self._reduced(-gain, acting)
+        losses = {"loss_objective": (-gain, acting)}
         to_average["kl_approx"] = -update.log_ratio.detach()
         if self.entropy_bonus:
             entropy, each = update.policy.entropy(self.samples_mc_entropy)
             to_average["entropy"] = entropy = entropy.unsqueeze(-1)
             if each is not None:
                 out["composite_entropy"] = each.detach().unsqueeze(-1)
-            out["loss_entropy"] = self._reduced(-self._bonus(entropy, each), acting)
-        out |= acting.means(to_average)
+            losses["loss_entropy"] = -self._bonus(entropy, each), acting
         if self._has_critic:
             loss, clip_fraction, explained = self.loss_critic(update.current)
-            out["loss_critic"] = self._reduced(loss, update.valid)
+            losses["loss_critic"] = loss, update.valid
             if clip_fraction is not None:
                 out["value_clip_fraction"] = clip_fraction
             if explained is not None:
                 out["explained_variance"] = explained
-        return TensorDict(out, [])
+        return TensorDict(out | self._reduced_together(losses, to_average, acting), [])
 
     def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Any, Any]:
         """The critic's loss at each position, its clip fraction, and the explained variance."""
@@ -214,13 +213,13 @@ class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):
 
         log_ratio = update.log_ratio.detach()
         log_ratio = log_ratio if log_weight is None else log_ratio + log_weight
-        ess = effective_sample_size(log_ratio.squeeze(-1), acting)
+        ess, top = ratio_spread(log_ratio.squeeze(-1), acting)
         if _compat.REDUCES_ESS:
             reduced = {"mean": Mask(ess != 0).mean(ess), "sum": ess.sum(), "none": ess.squeeze()}
             ess = reduced[self.reduction]
         metrics, to_average = {"ESS": ess}, {"clip_fraction": is_outside.to(gain.dtype)}
         if _compat.REPORTS_RATIOS:
-            metrics["max_ratio"] = acting.max(log_ratio).exp()
+            metrics["max_ratio"] = Mask().max(top).exp()
             to_average["mean_ratio"] = log_ratio.exp()
         return _Surrogate(gain, metrics, to_average)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from ...data._validity import Validity
 from ...functional._checks import check_choice, sizes_clash
 from ...functional._critics import DISTANCES, clipped_distance, distance
 from ...functional._distributed import rows_of_all_ranks
-from ...functional._mask import widen
+from ...functional._mask import divide_or_zero, sums_and_counts, widen
 from .masked_loss import MaskedLoss
 from .parameters import holding
 from .policy import action_mask_keys, distribution
@@ -74,6 +75,20 @@ class ActorCritic(MaskedLoss):
         """Reduce a `[..., 1]` loss as `reduction` says."""
         loss = mask.reduce(loss, self.reduction)
         return loss.squeeze(-1) if loss.ndim else loss
+
+    def _reduced_together(
+        self, losses: dict[str, Any], metrics: dict[str, Tensor], acting: Validity
+    ) -> dict[str, Tensor]:
+        """Reduce each `(loss, mask)` and average each metric, in one all-reduce."""
+        if self.group is None or self.reduction == "none":
+            return {name: self._reduced(*x) for name, x in losses.items()} | acting.means(metrics)
+        alike = zip(metrics, torch.broadcast_tensors(*metrics.values()), strict=True)
+        terms = losses | {name: (x.detach(), acting) for name, x in alike}
+        summed = losses if self.reduction == "sum" else ()
+        return {
+            name: total if name in summed else divide_or_zero(total, count)
+            for name, (total, count) in sums_and_counts(terms, self.group).items()
+        }
 
 
 def _update_norm(norm: Any, target: Tensor, valid: Validity) -> None:
