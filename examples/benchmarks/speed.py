@@ -12,6 +12,7 @@ import tyro
 from common.machine import hardware
 from races.distributions import distribution_races
 from races.estimators import estimator_races
+from races.grpo import grpo_races, run_grpo_memory
 from races.head import head_races
 from races.losses import loss_races
 from races.peak_memory import run_memory
@@ -25,6 +26,7 @@ SOURCES = {
     "estimator": estimator_races,
     "tokens": token_races,
     "head": head_races,
+    "grpo": grpo_races,
 }
 
 
@@ -80,7 +82,7 @@ def main(settings: Settings) -> int:
     print("|---|---|---|---|---|---|")
     met = [run_race(race, settings) for race in races]
     if "memory" in settings.sections and not settings.compile:
-        met.append(run_memory(settings))
+        met += [run_memory(settings), run_grpo_memory(settings)]
     if not settings.compile:
         print(f"\nverdict: {'every target met' if all(met) else 'a target was missed'}")
     return 0 if all(met) else 1
