@@ -15,17 +15,12 @@ import torch.distributed as dist
 import tyro
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from torchrl_safe import (
-    MaskedCategorical,
-    TokenPPOLoss,
-    group_advantages,
-    masked_mean,
-    token_log_probs_from_hidden,
-)
+from shared.scoring import Scorer, positions
+from torchrl_safe import MaskedCategorical, TokenPPOLoss, group_advantages, masked_mean
 
 PROMPTS = (
     "The population of the town is",
@@ -61,34 +56,6 @@ def reward(completion: str) -> float:
     return sum(c.isdigit() for c in characters) / max(len(characters), 1)
 
 
-def positions(attention: Tensor) -> Tensor:
-    return (attention.cumsum(-1) - 1).clamp_min(0)
-
-
-class Scorer(nn.Module):
-    """The log-probs of the completions' tokens, without the model's logits ever being held."""
-
-    def __init__(self, model: Any, temperature: float) -> None:
-        super().__init__()
-        self.model, self.temperature = model, temperature
-
-    def forward(self, sequence: Tensor, attention: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
-        body = self.model.base_model(
-            sequence, attention_mask=attention, position_ids=positions(attention)
-        )
-        hidden = body.last_hidden_state[:, -tokens.shape[1] - 1 : -1]  # each scores the next token
-        head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
-        return token_log_probs_from_hidden(
-            hidden,
-            head.weight,
-            tokens,
-            mask,
-            bias=head.bias,
-            temperature=self.temperature,
-            softcap=getattr(config, "final_logit_softcapping", None),
-        )
-
-
 def as_actor(model: Any, temperature: float, out_key: str) -> TensorDictModule:
     keys = ["sequence", "attention", "tokens", "mask"]
     return TensorDictModule(Scorer(model, temperature), keys, [out_key])
@@ -104,9 +71,8 @@ def roll_out(model: Any, tokenizer: Any, prompts: list[str], settings: Settings)
     )
     is_open = torch.ones(len(prompts), dtype=torch.bool, device=settings.device)
     # Recent versions of transformers have renamed this argument.
-    cache_name = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )
+    arguments = inspect.signature(model.get_decoder().forward).parameters
+    cache_name = "cache" if "cache" in arguments else "past_key_values"
     latest, cache, log_probs = sequence, {cache_name: DynamicCache()}, []
     while is_open.any() and len(log_probs) < settings.max_new_tokens:
         out = model(
@@ -137,10 +103,10 @@ def roll_out(model: Any, tokenizer: Any, prompts: list[str], settings: Settings)
 def load(settings: Settings) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(settings.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
+    # In the half precision that checkpoints are stored in, most updates would round away.
+    model = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
     # No dropout, so that the sampler and the trainer are the same policy.
-    return tokenizer, AutoModelForCausalLM.from_pretrained(settings.model).to(
-        settings.device
-    ).eval()
+    return tokenizer, model.to(settings.device).eval()
 
 
 def main(settings: Settings) -> None:
@@ -173,6 +139,8 @@ def main(settings: Settings) -> None:
         texts = tokenizer.batch_decode(batch["tokens"], skip_special_tokens=True)
         rewards = torch.tensor([reward(text) for text in texts], device=settings.device)
         out = loss(batch.set("advantage", group_advantages(rewards, prompt_ids)))
+        if step == 0 and not out["mult_prob_error"] < 1.01:
+            sys.exit("Stopped: this model's log-probs differ between sampling and scoring.")
         optimizer.zero_grad()
         sum(value for name, value in out.items() if name.startswith("loss_")).backward()
         if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():

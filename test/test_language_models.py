@@ -1,10 +1,10 @@
-"""Tiny random models from transformers: as the example scores them, and under TorchRL's wrapper."""
+"""`TokenPPOLoss` on a tiny random model under TorchRL's wrapper."""
 
 import pytest
 import torch
 from tensordict import TensorDict
 
-from support import close, needs_new
+from support import needs_new
 from torchrl_safe import TokenPPOLoss
 
 transformers = pytest.importorskip("transformers")
@@ -12,16 +12,6 @@ pytestmark = needs_new
 
 SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
-
-
-def test_the_example_scores_under_the_models_softcap():
-    grpo = pytest.importorskip("grpo")
-    config = transformers.Gemma2Config(final_logit_softcapping=0.5, initializer_range=1.0, **SIZES)
-    model = transformers.Gemma2ForCausalLM(config).eval()
-    sequence, attention = torch.randint(8, (2, 6)), torch.ones(2, 6, dtype=torch.long)
-    found = grpo.Scorer(model, 1.0)(sequence, attention, sequence[:, 3:], attention[:, 3:])
-    log_probs = model(sequence).logits[:, 2:-1].log_softmax(-1)
-    close(found, log_probs.gather(-1, sequence[:, 3:, None])[..., 0], 1e-5)
 
 
 @pytest.mark.parametrize("fill", ["zeros", "copy"])

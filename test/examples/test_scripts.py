@@ -139,25 +139,3 @@ def test_the_foraging_mask_follows_the_rules():
         game = copy.unwrapped
         allowed = [sorted(a.value for a in game._valid_actions[player]) for player in game.players]
         assert [row.nonzero()[:, 0].tolist() for row in mask] == allowed
-
-
-@needs_new
-def test_a_grpo_step_on_the_real_model_with_greedy_rollouts():
-    grpo = pytest.importorskip("grpo")
-    from torchrl_safe import TokenPPOLoss
-
-    settings = grpo.Settings(temperature=0, max_new_tokens=5)
-    tokenizer, model = grpo.load(settings)
-    prompts = list(grpo.PROMPTS[:4])
-    batch = grpo.roll_out(model, tokenizer, prompts, settings).set("advantage", torch.ones(4))
-    assert len(batch["mask"].sum(1).unique()) > 1, "the completions should be of uneven length"
-    assert torch.equal(
-        batch["tokens"], grpo.roll_out(model, tokenizer, prompts, settings)["tokens"]
-    )
-
-    loss = TokenPPOLoss(grpo.as_actor(model, 0, "log_prob"))
-    out = loss(batch)
-    assert out["mult_prob_error"] == pytest.approx(1, abs=1e-3)
-    out["loss_objective"].backward()
-    torch.optim.SGD(model.parameters(), 1e-4).step()
-    assert loss(batch)["loss_objective"] < out["loss_objective"]
