@@ -6,7 +6,12 @@ nav:
   - Examples: examples.md
   - Games: games.md
   - Multi-agent: multi-agent.md
-  - Language models: language-models.md
+  - Language models:
+      - Training with GRPO: language-models.md
+      - TorchRL's losses: llm-torchrl.md
+      - Packed rows, tools and samplers: llm-rollouts.md
+      - Fine-tuning and DPO: llm-fine-tuning.md
+      - Large models and many processes: llm-scale.md
   - The leak audit: audit.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md

@@ -122,6 +122,13 @@ def test_a_masked_row_is_left_out_and_left_alone(rollout, name):
     assert data[0][OLD].isnan().all() and not data[0][ATTENTION].any()
 
 
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_plain_tensordict_that_holds_stacks_as_the_env_gives_it(rollout, name):
+    actor, data = rollout
+    plain = TensorDict({key: data.get(key) for key in data.keys()}, [4])  # noqa: SIM118
+    assert_same(outputs(safe, name, actor, plain), outputs(safe, name, actor, data), tol=1e-6)
+
+
 def test_a_batch_of_two_dimensions(rollout):
     actor, data = rollout
     found = outputs(safe, "GRPOLoss", actor, lazy_stack([data[:2], data[2:]]))

@@ -18,7 +18,7 @@ from ...functional._surrogates import clipped_surrogate, effective_sample_size, 
 from .._shared.signatures import drop_in
 from ._token_batch import per_row_or_token, per_token
 from ._token_loss import TokenLoss, without_masked_rows
-from ._wrappers import ATTENTION, STRATEGIES, Padder, logits_and_mask
+from ._wrappers import ATTENTION, STRATEGIES, Padder, run_actor
 
 
 @drop_in
@@ -88,9 +88,9 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
         """Which tokens count, their log-probs, and their entropy if there is a bonus."""
         valid = self._validity(padder.masks(data, self._mask_keys(data)))
         inputs = without_masked_rows(data, valid, data.batch_dims, [*self._actor_keys(), ATTENTION])
-        logits, chosen = logits_and_mask(self.actor_network, inputs, self.masking_strategy)
-        # Read only now, since a wrapper that tokenises a conversation writes its own tokens.
-        tokens = padder.read(inputs, self.tensor_keys.action, "action")
+        logits, tokens, chosen = run_actor(
+            self.actor_network, inputs, self.masking_strategy, self.tensor_keys.action, padder
+        )
         keep = as_bool(valid.clear(chosen))
         scores = token_log_probs(logits, tokens, keep, with_entropy=self.entropy_bonus)
         log_prob, entropy = scores if self.entropy_bonus else (scores, None)

@@ -21,7 +21,7 @@ from ...functional._sequences import Sequences
 from .._shared.signatures import drop_in
 from ._token_batch import per_token
 from ._token_loss import TokenLoss, without_masked_rows
-from ._wrappers import ASSISTANT, ATTENTION, Padder, entry, logits_and_mask, predicted
+from ._wrappers import ASSISTANT, ATTENTION, Padder, entry, predicted, run_actor
 
 
 @drop_in
@@ -79,8 +79,7 @@ class SFTLoss(TokenLoss, llm.SFTLoss):
         inputs = without_masked_rows(data.select(keys.history), valid, data.ndim, [keys.history])
 
         if _gives_logits(actor):  # its own log-probs pass a masked NaN on to the gradient
-            logits, _ = logits_and_mask(actor, inputs, "rlhf")
-            tokens = padder.read(inputs, ("tokens", "full"), "tokens")
+            logits, tokens, _ = run_actor(actor, inputs, "rlhf", ("tokens", "full"), padder)
             keep = per_token("masks", keep, tokens.shape)
             log_prob = token_log_probs(logits, tokens, keep & predicted(attended))
         else:

@@ -68,11 +68,16 @@ def predicted(attended: Tensor) -> Tensor:
     return attended & (attended.cumsum(-1) > 1)
 
 
-def logits_and_mask(actor: Any, data: TensorDictBase, strategy: str) -> tuple[Tensor, Tensor]:
-    """The logits that score each token, and the tokens that a masking strategy keeps.
+def run_actor(
+    actor: Any, data: TensorDictBase, strategy: str, tokens_key: NestedKey, padder: Padder
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, the tokens that they score, and which of those a masking strategy keeps.
 
     The distribution's own methods are left alone: they read the masked logits, and copy them all.
     """
+    is_wrapper = isinstance(actor, LLMWrapperBase)
+    if is_wrapper and not actor.pad_output and isinstance(data, TensorDict) and data.batch_dims:
+        data = data.to_lazystack(0)  # only a stack has room for ragged logits
     if hasattr(actor, f"_get_{strategy}_dist"):  # what TorchRL's own loss asks its actor for
         dist = getattr(actor, f"_get_{strategy}_dist")(data)
     else:
@@ -83,5 +88,7 @@ def logits_and_mask(actor: Any, data: TensorDictBase, strategy: str) -> tuple[Te
             "`get_dist` that gives an LLMMaskedCategorical with a mask for each position; found "
             f"{type(actor if dist is None else dist).__name__}. TokenPPOLoss takes any other actor."
         )
-    is_whole = strategy == "generic" and isinstance(actor, LLMWrapperBase)
-    return dist.logits, predicted(dist.mask) if is_whole else dist.mask
+    # Read only now, since a wrapper that tokenises a conversation writes its own tokens.
+    tokens = padder.read(data, tokens_key, "action")
+    keep = predicted(dist.mask) if is_wrapper and strategy == "generic" else dist.mask
+    return dist.logits, tokens, keep
