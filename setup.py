@@ -16,7 +16,7 @@ setup(
     license="MIT",
     python_requires=">=3.10",
     packages=find_packages(include=["torchrl_safe*"]),
-    package_data={"torchrl_safe": ["py.typed", "objectives/*.pyi"]},
+    package_data={"torchrl_safe": ["py.typed"]},
     install_requires=["torch>=2.7", "tensordict>=0.11", "torchrl>=0.11,<0.16"],
     extras_require={
         "examples": EXAMPLES,

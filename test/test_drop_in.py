@@ -108,13 +108,13 @@ def test_every_public_method_in_a_process_that_has_built_no_stock_class():
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_the_signature_is_torchrls_with_three_more_arguments(name):
+def test_the_signature_is_torchrls_with_four_more_arguments(name):
     ours = inspect.signature(getattr(safe, name)).parameters
     theirs = list(inspect.signature(getattr(stock, name).__init__).parameters.values())[1:]
     assert not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in ours.values())
     named = [p for p in theirs if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     assert list(ours.values())[: len(named)] == named
-    assert list(ours)[-3:] == ["loss_mask_key", "fill", "group"]
+    assert list(ours)[-4:] == ["loss_mask_key", "fill", "group", "agent_keys"]
     assert "normalize_advantage" in ours or "PPO" not in name
     assert "gamma" in ours or name == "DiscreteSACLoss"
     assert "*args" not in pydoc.render_doc(getattr(safe, name).__init__)

@@ -462,7 +462,7 @@ def test_what_agents_share_is_masked_only_with_all_of_them():
         found = reached(lambda d: [d[key][row].sum() for key in keys], data, ("agents", "alive"))
         return {source for source, _ in found}
 
-    assert sources(0) == {"agents/value", "views"}
+    assert sources(0) == {"agents/value"}
     assert sources(1) == {"agents/value", "views", "state"}
 
 

@@ -20,28 +20,32 @@ VERSION = tuple(int(part) for part in torchrl.__version__.split(".")[:2])
 
 REPORTS_RATIOS = VERSION >= (0, 12)
 REDUCES_ESS = VERSION < (0, 13)
+# From here on, TorchRL's losses take their means under `loss_mask_key`.
+REDUCES_UNDER_A_MASK = VERSION >= (0, 14)
 # With a "shifted_valid" entry, these versions divide by the biased standard deviation.
 PPO_IS_BIASED_WHEN_SHIFTED = VERSION >= (0, 13)
 GAE_IS_BIASED_WHEN_SHIFTED = (0, 13) <= VERSION < (0, 15)
 
 
-def _since_0_13(module: Any, name: str, base: type) -> Any:
+def _since(minor: int, module: Any, name: str, base: type) -> Any:
     """TorchRL's class, or one in its place that says what is missing when it is built."""
-    if VERSION >= (0, 13):
+    if VERSION[1] >= minor:
         return getattr(module, name)
 
     def refuse(cls: type, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
-            f"{name} needs TorchRL 0.13 or later, found {torchrl.__version__}. "
-            f"Upgrade, or use {base.__name__}."
+            f"{name} needs TorchRL 0.{minor} or later, found {torchrl.__version__}. "
+            + ("Upgrade." if base is objectives.LossModule else f"Upgrade, or use {base.__name__}.")
         )
 
     return type(name, (base,), {"__new__": refuse})
 
 
-MAPPOLoss: Any = _since_0_13(multiagent, "MAPPOLoss", objectives.ClipPPOLoss)
-IPPOLoss: Any = _since_0_13(multiagent, "IPPOLoss", MAPPOLoss)
-MultiAgentGAE: Any = _since_0_13(value, "MultiAgentGAE", value.GAE)
+MAPPOLoss: Any = _since(13, multiagent, "MAPPOLoss", objectives.ClipPPOLoss)
+IPPOLoss: Any = _since(13, multiagent, "IPPOLoss", MAPPOLoss)
+MultiAgentGAE: Any = _since(13, value, "MultiAgentGAE", value.GAE)
+TQCLoss: Any = _since(14, objectives, "TQCLoss", objectives.SACLoss)
+RNDLoss: Any = _since(14, objectives, "RNDLoss", objectives.LossModule)
 
 
 def swap_in(params: TensorDictBase, module: nn.Module) -> Any:
@@ -101,6 +105,11 @@ def call_value_network(
         vmap_randomness=estimator.vmap_randomness,
     )
     return value, next_value, fitted[0] if fitted else None
+
+
+def room_for_every_step(value: Tensor, batch: torch.Size) -> Tensor | None:
+    """The last result of `call_value_network`, for a `shifted=True` that needed no slots."""
+    return value.new_ones(batch, dtype=torch.bool) if VERSION >= (0, 13) else None
 
 
 def check_recurrent_inputs(estimator: Any, data: TensorDictBase, time_dim: int | None) -> None:

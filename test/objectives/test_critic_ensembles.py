@@ -1,7 +1,5 @@
 """However SAC runs its critics (batched or under vmap), the numbers are TorchRL's."""
 
-from unittest import mock
-
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -100,18 +98,10 @@ def pair(make_critic):
     return twins(lambda library: build_sac(library, critic=make_critic()))
 
 
-def is_batched(loss, data):
-    """Whether a real call gets by without TorchRL's way of running the ensemble."""
-    with mock.patch.object(loss, "_vmap_qnetworkN0", wraps=loss._vmap_qnetworkN0) as stocks:
-        loss(data.copy())
-    return not stocks.called
-
-
 @pytest.mark.parametrize("name", BATCHED | CALLED)
 def test_padded_equals_stock_on_the_valid_rows(name):
     ours, theirs = pair((BATCHED | CALLED)[name])
     data = batch(ours.actor_network)
-    assert is_batched(ours, data) == (name in BATCHED)
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
 

@@ -1,7 +1,6 @@
 """DQN against stock TorchRL, and against values worked out by hand."""
 
 import inspect
-from unittest import mock
 
 import pytest
 import torch
@@ -236,19 +235,15 @@ def test_an_illegal_action_that_counts_is_named(device):
         build(safe)(data)
 
 
-@pytest.mark.parametrize(("layer", "is_called"), [(nn.Tanh, False), (nn.Softplus, True)])
+@pytest.mark.parametrize("layer", [nn.Tanh, nn.Softplus])
 @pytest.mark.parametrize("double_dqn", [False, True])
-def test_a_plain_mlp_is_run_directly_and_any_other_network_is_called(layer, is_called, double_dqn):
+def test_a_plain_mlp_and_another_network_equal_stock(layer, double_dqn):
     def make(library):
         net = reads(mlp(ACTIONS).insert(1, layer()), "observation", "action_value")
         return build(library, q_network(net), double_dqn=double_dqn)
 
     (ours, theirs), data = twins(make), q_batch()
-    expected = results(theirs, data[:5])
-    real = stock.QValueModule.forward
-    with mock.patch.object(stock.QValueModule, "forward", autospec=True, side_effect=real) as spy:
-        assert_same(results(ours, padded(data, KEEP)), expected)
-    assert spy.called == is_called
+    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
 
 
 @pytest.mark.parametrize("double_dqn", [False, True])

@@ -290,7 +290,7 @@ def test_the_fill_is_checked_and_reaches_the_estimator():
     loss = safe.ClipPPOLoss(masked_actor(safe), critic, fill="copy")
     assert loss.value_estimator.fill == "copy"
     with pytest.raises(
-        ValueError, match=r"`fill` must be one of \['zeros', 'copy'\], found 'ones'"
+        ValueError, match=r"`fill` must be one of \['zeros', 'copy', 'skip'\], found 'ones'"
     ):
         loss.fill = "ones"
 

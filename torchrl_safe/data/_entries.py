@@ -26,6 +26,19 @@ class Leaf(NamedTuple):
     def replace(self, tensor: Tensor) -> None:
         self.holder.set(self.key[-1], tensor)
 
+    def part_of(self, keep: Tensor) -> Tensor:
+        """What a mask over the whole stack says of this leaf's member."""
+        for dim, index in self.members:
+            if dim < keep.ndim:
+                keep = keep.select(dim, index if keep.shape[dim] > 1 else 0)
+        return keep
+
+    def lines_up_with(self, keep: Tensor) -> bool:
+        if any(dim < keep.ndim and index >= keep.shape[dim] for dim, index in self.members[:1]):
+            return False
+        keep = self.part_of(keep)
+        return not self.tensor.is_nested and self.tensor.shape[: keep.ndim] == keep.shape
+
 
 def leaves(data: TensorDictBase, keys: Iterable[NestedKey] | None = None) -> list[Leaf]:
     """The tensors at or under those of `keys` that `data` has; by default all."""

@@ -11,8 +11,6 @@ from torch import Tensor
 from ..functional._mask import Mask
 from ._alignment import pad_right
 
-FILLS = ("zeros", "copy")
-
 
 def filled(x: Tensor, keep: Tensor, fill: str) -> Tensor:
     """Replace the masked rows."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,8 @@ from ._alignment import (
     with_ndim,
 )
 from ._entries import Leaf, leaves
-from ._keys import Key, path, require
+from ._keys import path, require
+from ._ownership import Ownership
 from ._stand_ins import filled, made_finite, made_in_range
 
 
@@ -37,22 +38,12 @@ class Validity(Mask):
     """
 
     fill: str = "zeros"
-    # Where a mask with an entry for each agent was stored, and whether the batch size there
-    # includes the agents. Shape alone cannot tell three agents from a state of three features.
-    home: Key = ()
-    in_group: bool = False
-    _fitted: list[tuple[Any, Tensor]] = field(default_factory=list, init=False, repr=False)
+    owners: Ownership = field(default_factory=Ownership)
+    # In a flat batch of the rows that count, those whose successor is not their next step.
+    seams: Tensor | None = None
 
     def keep_for(self, x: Tensor) -> Tensor | None:
-        if self.keep is None:
-            return None
-        shape = x.shape
-        for known, keep in self._fitted:
-            if known == shape:
-                return keep
-        keep = pad_right(fit(self.keep, shape), len(shape))
-        self._fitted.append((shape, keep))
-        return keep
+        return None if self.keep is None else pad_right(fit(self.keep, x.shape), x.ndim)
 
     def within(self, keep: Tensor | None) -> Validity:
         """What counts here and in `keep` as well."""
@@ -62,7 +53,14 @@ class Validity(Mask):
             check_lined_up(self.keep, keep.shape)
             ndim = max(keep.ndim, self.keep.ndim)
             keep = pad_right(keep, ndim) & pad_right(self.keep, ndim)
-        return Validity(keep, None, self.group, self.fill, self.home, self.in_group)
+        return Validity(keep, None, self.group, self.fill, self.owners, self.seams)
+
+    def within_mask_at(self, keep: Tensor, data: TensorDictBase, key: NestedKey) -> Validity:
+        """`within`, for booleans made from an entry whose place may say whose the others are."""
+        valid = self.within(keep)
+        if keep.ndim > data.batch_dims:
+            valid.owners = self.owners.with_mask_at(data, path(key), keep.ndim)
+        return valid
 
     def within_entry(self, data: TensorDictBase, key: NestedKey, invert: bool = False) -> Validity:
         """What counts here and in the mask at `key`, which is read only where this one counts."""
@@ -74,12 +72,21 @@ class Validity(Mask):
             )
         while entry.ndim > data.batch_dims and entry.shape[-1] == 1:
             entry = entry.squeeze(-1)
-        keep = as_bool(entry if entry.dtype == torch.bool else self.clear(entry), "/".join(key))
-        valid = self.within(~keep if invert else keep)
-        if keep.ndim <= data.batch_dims or len(key) == 1:
-            return valid
-        in_group = self.in_group or data.get(key[:-1]).batch_dims >= keep.ndim
-        return replace(valid, home=self.home or _group_of(key), in_group=in_group)
+        keep = self.as_flag(entry, key)
+        return self.within_mask_at(~keep if invert else keep.clone(), data, key)
+
+    def as_flag(self, entry: Tensor, key: NestedKey) -> Tensor:
+        """A mask, `done` or `terminated` of any dtype as booleans, read only where this counts."""
+        is_bool = entry.dtype == torch.bool
+        return entry if is_bool else as_bool(self.clear(entry), "/".join(path(key)))
+
+    def with_boolean_ends(self, data: TensorDictBase, keys: Any) -> TensorDictBase:
+        """`data`, whose flags under "next" are now the booleans that TorchRL needs."""
+        for name in ("done", "terminated", "truncated"):
+            for key in dict.fromkeys([("next", name), path("next", getattr(keys, name, name))]):
+                if (flag := data.get(key, None)) is not None and flag.dtype != torch.bool:
+                    data.set(key, self.as_flag(flag, key))
+        return data
 
     def continuing(self, data: TensorDictBase, keys: Any, stop_at_done: bool = False) -> Validity:
         """The steps that count and bootstrap. Without a `terminated` entry, `done` stands in."""
@@ -110,9 +117,24 @@ class Validity(Mask):
         return mask.mean(loss) if reduction == "mean" else mask.sum(loss)
 
     def cut_episodes(self, done: Tensor, time_dim: int) -> Tensor:
-        """End an episode at every masked step and just before it."""
+        """End an episode at every masked step, just before it, and at every seam."""
+        if self.seams is not None:
+            done = done | pad_right(self.seams, done.ndim)
         keep = self.keep_for(done)
         return done if keep is None else done | ~(keep & keep.roll(-1, time_dim))
+
+    def truncated_at_gaps(self, data: TensorDictBase, keys: Any, time_dim: int) -> TensorDictBase:
+        """`data`, in which the flags now say what `cut_episodes` does, to code that is not ours."""
+        done_key, terminated_key = path("next", keys.done), path("next", keys.terminated)
+        done = data.get(done_key, None)
+        if done is None or (self.keep is None and self.seams is None):
+            return data
+        ends = self.cut_episodes(done != 0, time_dim)
+        data.set(terminated_key, data.get(terminated_key, done)).set(done_key, ends.to(done.dtype))
+        truncated_key = (*done_key[:-1], "truncated")
+        if (truncated := data.get(truncated_key, None)) is not None:
+            data.set(truncated_key, truncated.masked_fill(ends & (done == 0), 1))
+        return data
 
     def inputs(
         self, data: TensorDictBase, *networks: Any, keys: Iterable[NestedKey] | None = None
@@ -124,7 +146,7 @@ class Validity(Mask):
         for leaf in leaves(inputs, _in_keys(networks) if keys is None else keys):
             keep = self.keep_for_leaf(leaf, data.batch_dims)
             x = by_row(partial(filled, fill=self.fill), leaf.tensor, keep)
-            if leaf.key[-1] == "is_init" and data.batch_dims and _run_along_time(networks):
+            if leaf.key[-1] == "is_init" and data.batch_dims and run_along_time(networks):
                 # A recurrent state must not run from padding into the steps after it.
                 starts = keep & ~previous(keep, data.batch_dims - 1)
                 x = x | pad_right(fit(starts, x.shape), x.ndim)
@@ -132,16 +154,22 @@ class Validity(Mask):
         return inputs
 
     def next_inputs(
-        self, data: TensorDictBase, keys: Any, *networks: Any, clamp_indices: bool = True
+        self,
+        data: TensorDictBase,
+        keys: Any,
+        *networks: Any,
+        clamp_indices: bool = True,
+        entries: Iterable[NestedKey] | None = None,
     ) -> TensorDictBase:
         """`inputs` for the next state, in which a terminal one can do no harm.
 
         A terminal state is real data, which a network that mixes rows may need. So it loses only
-        its NaN and ±inf, and any index beyond those of the other states.
+        its NaN and ±inf, and any index beyond those of the other states. That is done to what
+        `networks` read, or to `entries`.
         """
         inputs = self.inputs(require(data, "next", "next", "Pass whole transitions."), *networks)
         continuing = self.continuing(data, keys)
-        for leaf in leaves(inputs, _in_keys(networks)):
+        for leaf in leaves(inputs, _in_keys(networks) if entries is None else entries):
             x, keep = leaf.tensor, continuing.keep_for_leaf(leaf, data.batch_dims)
             if x.is_floating_point():
                 leaf.replace(by_row(partial(made_finite, fill=self.fill), x, keep))
@@ -160,24 +188,9 @@ class Validity(Mask):
         """The booleans for an entry of a tensordict, which may be one agent's or shared by all."""
         keep = self.keep
         assert keep is not None
-        for dim, index in leaf.members:
-            if dim < keep.ndim:
-                keep = keep.select(dim, index if keep.shape[dim] > 1 else 0)
-            batch_dims -= dim < batch_dims
-        if keep.ndim <= batch_dims or self._is_per_agent(leaf, keep):
-            return keep
-        return any_within(keep, batch_dims)
-
-    def _is_per_agent(self, leaf: Leaf, keep: Tensor) -> bool:
-        x = leaf.tensor
-        if x.is_nested or x.shape[: keep.ndim] != keep.shape:
-            return False
-        if leaf.holder.batch_dims >= keep.ndim:
-            return True
-        group = _group_of(leaf.key)
-        is_in_a_group = group == self.home if self.home else bool(group)
-        has_features = x.ndim > keep.ndim or not x.is_floating_point()
-        return not self.in_group and (is_in_a_group or has_features)
+        if keep.ndim > batch_dims and not self.owners.is_per_agent(leaf, keep):
+            keep = any_within(keep, batch_dims)
+        return leaf.part_of(keep)
 
     def _now(self, data: TensorDictBase, later: Leaf) -> Tensor | None:
         """The current state's counterpart of an entry of the next state, cleared."""
@@ -190,16 +203,11 @@ class Validity(Mask):
         return None
 
 
-def _group_of(key: Key) -> Key:
-    """The outermost nested tensordict that holds an entry, "next" aside."""
-    return (key[1:-1] if key[0] == "next" else key[:-1])[:1]
-
-
 def _in_keys(networks: Iterable[Any]) -> list[NestedKey]:
     return [key for network in networks if network is not None for key in network.in_keys]
 
 
-def _run_along_time(networks: Iterable[nn.Module | None]) -> bool:
+def run_along_time(networks: Iterable[nn.Module | None]) -> bool:
     """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
     modules = [
         module for network in networks if network is not None for module in network.modules()

@@ -1,5 +1,6 @@
 """Tensors in, tensors out. Every masking rule of the library is written here, once."""
 
+from ._actions import masked_logsumexp, masked_max, masked_softmax
 from ._advantages import group_advantages
 from ._aggregate import aggregate
 from ._kl import approx_kl
@@ -11,8 +12,11 @@ __all__ = [
     "aggregate",
     "approx_kl",
     "group_advantages",
+    "masked_logsumexp",
+    "masked_max",
     "masked_mean",
     "masked_normalize",
+    "masked_softmax",
     "masked_sum",
     "masked_var",
     "token_gae",

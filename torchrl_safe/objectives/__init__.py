@@ -2,6 +2,21 @@
 
 from ._a2c import A2CLoss
 from ._dqn import DQNLoss
+from ._drop_ins import (
+    CQLLoss,
+    CrossQLoss,
+    DDPGLoss,
+    GAILLoss,
+    IQLLoss,
+    REDQLoss,
+    ReinforceLoss,
+    RNDLoss,
+    SACLoss,
+    TD3BCLoss,
+    TD3Loss,
+    TQCLoss,
+)
+from ._masked import masked
 from ._ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
 from ._qmix import QMixerLoss
 from ._sac import DiscreteSACLoss
@@ -11,17 +26,30 @@ from .value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstim
 __all__ = [
     "GAE",
     "A2CLoss",
+    "CQLLoss",
     "ClipPPOLoss",
+    "CrossQLoss",
+    "DDPGLoss",
     "DQNLoss",
     "DiscreteSACLoss",
+    "GAILLoss",
     "IPPOLoss",
+    "IQLLoss",
     "KLPENPPOLoss",
     "MAPPOLoss",
     "MultiAgentGAE",
     "PPOLoss",
     "QMixerLoss",
+    "REDQLoss",
+    "RNDLoss",
+    "ReinforceLoss",
+    "SACLoss",
     "TD0Estimator",
     "TD1Estimator",
+    "TD3BCLoss",
+    "TD3Loss",
     "TDLambdaEstimator",
+    "TQCLoss",
     "TokenPPOLoss",
+    "masked",
 ]

@@ -41,6 +41,7 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
         q = evaluate(current, self.local_value_network_params, valid, is_trained=True)
 
         each = q.of(require(tensordict, self.tensor_keys.action, "action"))
+        q.acting.make_finite(current, self.mixer_network)
         chosen = self._mix(current, each, q.acting, self.mixer_network_params)
         survivors = self._survivors(tensordict, valid, each.shape)
         next_value = self._next_value(evaluate, current, survivors)
@@ -58,7 +59,8 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
             if mask is not None and mask.shape[: len(agents)] == agents:
                 staying = as_bool(valid.clear(mask)).reshape(agents)
                 # PettingZoo removes every agent at a truncation, which must still bootstrap.
-                done = require(later, self.tensor_keys.done, "done")
+                done_key = path("next", self.tensor_keys.done)
+                done = valid.as_flag(require(data, done_key, "done"), done_key)
                 done = pad_right(fit(done, agents), len(agents))
                 valid = valid.within(staying | (done & ~staying.any(-1, keepdim=True)))
         return valid

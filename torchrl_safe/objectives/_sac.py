@@ -16,13 +16,14 @@ from ..data._keys import require
 from ..data._validity import Validity
 from ..distributions import MaskedCategorical, MaskedMultiCategorical
 from ..distributions._adapt import as_masked, check_legal, validates
-from ..functional._checks import check_choice
+from ..functional._checks import assert_async, check_choice
 from ..functional._critics import DISTANCES, chosen_value, distance, lowest
 from ..functional._mask import widen
 from ._shared.masked_loss import MaskedLoss
 from ._shared.perceptrons import Perceptron
 from ._shared.policy import action_mask_keys, distribution
 from ._shared.signatures import drop_in
+from ._shared.terms import NEEDS_THE_BATCH
 
 
 @drop_in
@@ -39,6 +40,9 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
     """
+
+    # Whether the last `actor_loss` met no masked row, and one target entropy for all.
+    _was_unmasked: Tensor | None = None
 
     def __init__(self, *args: Any, target_entropy: str | float = "auto", **kwargs: Any) -> None:
         if isinstance(target_entropy, str):
@@ -87,7 +91,25 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         q = self._q_values(inputs, self.qvalue_network_params.detach())
         acting = valid.within(~dist.empty)
         loss = acting.reduce(-_soft_value(dist, q, self._alpha), self.reduction, weight)
+        is_usual = (dist.num_legal == dist.num_samples) | (not self._targets_legal_actions)
+        self._was_unmasked = acting.clear(is_usual, False).all()
         return loss, {"log_prob": acting.clear(-dist.entropy().detach())}
+
+    def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
+        """The temperature's loss in each state, from the log-probs that `actor_loss` gave.
+
+        They do not say what was masked, so if anything was, pass the same `tensordict` too.
+        """
+        if tensordict is None:
+            if self._was_unmasked is not None:
+                assert_async(self._was_unmasked, NEEDS_THE_BATCH.format(name="alpha_loss"))
+            return -self.log_alpha * (log_prob + self.target_entropy)
+        valid = self._validity(tensordict)
+        with torch.no_grad():
+            dist = self._policy(valid.inputs(tensordict, self.actor_network), valid)
+        return -self.log_alpha * valid.within(~dist.empty).clear(
+            log_prob + self._entropy_target(dist)
+        )
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss alone, and the TD error of each step."""

@@ -18,10 +18,12 @@ from ..data._alignment import by_row, pad_right
 from ..data._keys import Key, path
 from ..data._stand_ins import filled, made_finite
 from ._containers import agree, dense, leaves_in
+from ._illegal import IllegalOutputs
 from ._positions import line_up
-from ._trial import GRADIENTS, INPUT, STATE, Trial, input_name
+from ._trial import GRADIENTS, INPUT, STATE, Trial, input_name, written_name
 
 _SHOWN_FOR_EACH_INPUT = 6
+Results = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ class Leak:
 def find_leaks(
     fn: Callable[[Any], Any],
     inputs: Mapping[Any, Any] | TensorDictBase,
-    mask_key: NestedKey | list[NestedKey],
+    mask_key: NestedKey | list[NestedKey] | None = None,
+    *,
+    agent_keys: list[NestedKey] | None = None,
+    outputs: Mapping[NestedKey, NestedKey] | None = None,
 ) -> list[Leak]:
     """Fill the masked positions of each input in turn, and report whatever changes.
 
@@ -62,7 +67,12 @@ def find_leaks(
         inputs: A tensordict or a dict of tensors. The mask lines up with each from the left, or
             failing that broadcasts to it. Let `fn` close over whatever the mask does not govern.
         mask_key: The validity mask in `inputs`, or a list of several that must all hold; 0 means
-            masked.
+            masked. With `outputs` it may be left out.
+        agent_keys: Under a mask for each agent, the inputs that have a part for each, as for a
+            loss. If `fn` is one, they are its own by default.
+        outputs: For each entry that a tensordict module writes with a value for each action, its
+            action mask, as in `{"logits": "action_mask"}`. Those values are filled too, at the
+            illegal actions, as the module returns them.
 
     Raises:
         ValueError: If the audit could prove nothing: no position is masked, two clean runs
@@ -71,10 +81,16 @@ def find_leaks(
     """
     if torch.is_inference_mode_enabled():
         raise ValueError("The audit needs gradients. Call it outside torch.inference_mode().")
-    mask_keys = [path(key) for key in (mask_key if isinstance(mask_key, list) else [mask_key])]
+    mask_keys = (
+        [path(key) for key in (mask_key if isinstance(mask_key, list) else [mask_key])]
+        if mask_key
+        else []
+    )
     given = leaves_in(inputs)
     masks = {key for key, leaf in given.items() if leaf.key in mask_keys}
-    keeps = line_up(inputs, given, mask_keys)
+    agent_keys = getattr(fn, "agent_keys", None) if agent_keys is None else agent_keys
+    owned = None if agent_keys is None else [path(key) for key in agent_keys]
+    keeps = line_up(inputs, given, mask_keys, owned) if mask_keys or not outputs else {}
     clean = {key: leaf.tensor for key, leaf in given.items()}
     for key, keep in keeps.items():  # NaN that is there already would hide the effect of any other
         if clean[key].is_floating_point():
@@ -82,17 +98,21 @@ def find_leaks(
     trial = Trial(fn, inputs, clean, masks)
     expected = trial.run({})
     unsteady = _unsteady_state(expected, trial.run({}))
+    if trial.unread:
+        warnings.warn(
+            f"Not audited: {'; '.join(trial.unread)}. Return the tensors that it stands for.",
+            stacklevel=2,
+        )
 
     leaks = []
     for key, keep in keeps.items():
         for value in _poisons(clean[key]):
-            poisoned = _fill(clean[key], keep, value)
-            try:
-                runs = expected, trial.run({key: poisoned})
-                reached = _differences(*(_without_poison(run, key, keep) for run in runs))
-            except Exception as error:  # a crash on masked data is a leak too
-                reached = [f"an error ({type(error).__name__}: {str(error)[:200]})"]
+            run = partial(trial.run, {key: _fill(clean[key], keep, value)})
+            reached = _reached(run, expected, partial(_without_poison, key=key, keep=keep))
             leaks += [Leak("/".join(key), value, at) for at in reached if at not in unsteady]
+    for name, action_mask_key in (outputs or {}).items():
+        illegal = IllegalOutputs(name, action_mask_key, inputs, trial.modules.values())
+        leaks += _leaks_from(illegal, trial, expected, unsteady)
     if not leaks:
         _check_not_blind(trial, expected, keeps, masks)
     return leaks
@@ -101,10 +121,13 @@ def find_leaks(
 def assert_no_leak(
     fn: Callable[[Any], Any],
     inputs: Mapping[Any, Any] | TensorDictBase,
-    mask_key: NestedKey | list[NestedKey],
+    mask_key: NestedKey | list[NestedKey] | None = None,
+    *,
+    agent_keys: list[NestedKey] | None = None,
+    outputs: Mapping[NestedKey, NestedKey] | None = None,
 ) -> None:
     """Raise an `AssertionError` that lists what `find_leaks` finds, if it finds anything."""
-    leaks = find_leaks(fn, inputs, mask_key)
+    leaks = find_leaks(fn, inputs, mask_key, agent_keys=agent_keys, outputs=outputs)
     lines = []
     for name in dict.fromkeys(leak.input for leak in leaks):
         # Each place once, with the first value that reached it.
@@ -117,7 +140,33 @@ def assert_no_leak(
         raise AssertionError("\n".join(["Masked data leaks:", *lines]))
 
 
-def _unsteady_state(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
+def _reached(
+    run: Callable[[], Results], expected: Results, read: Callable[[Results], Results]
+) -> list[str]:
+    try:
+        return _differences(read(expected), read(run()))
+    except Exception as error:  # a crash on masked data is a leak too
+        return [f"an error ({type(error).__name__}: {str(error)[:200]})"]
+
+
+def _leaks_from(
+    illegal: IllegalOutputs, trial: Trial, expected: Results, unsteady: list[str]
+) -> list[Leak]:
+    """The output itself may be left in the inputs, where it has not leaked."""
+    name, leaks = "/".join(illegal.key), []
+    for value in _poisons(torch.empty(0)):
+        run = partial(trial.run, {}, context=illegal.filled_with(value))
+        reached = [at for at in _reached(run, expected, dict) if at not in unsteady]
+        leaks += [Leak(name, value, at) for at in reached if at != written_name(illegal.key)]
+    if not (leaks or illegal.has_filled):
+        raise ValueError(
+            f"No illegal action was found in '{name}', so there is nothing to audit. Pass a batch "
+            "that has some, to a function that runs the module which writes it."
+        )
+    return leaks
+
+
+def _unsteady_state(first: Results, second: Results) -> list[str]:
     """The state that differs between two clean runs, as a timer does. Nothing else may."""
     unsteady = _differences(first, second)
     if others := [name for name in unsteady if not name.startswith(STATE)]:
@@ -134,10 +183,10 @@ def _unsteady_state(first: dict[str, Tensor], second: dict[str, Tensor]) -> list
 
 
 def _check_not_blind(
-    trial: Trial, expected: dict[str, Tensor], keeps: dict[Key, Tensor], masks: set[Key]
+    trial: Trial, expected: Results, keeps: dict[Key, Tensor], masks: set[Key]
 ) -> None:
     """Refuse a clean run whose NaN would hide a leak, and name the cause if it is the zeros."""
-    if broken := _broken_gradients(expected):
+    if keeps and (broken := _broken_gradients(expected)):
         # With copies that count in place of the masked rows, no network is given zeros.
         copy = partial(filled, fill="copy")
         unmasked = {key: by_row(copy, trial.clean[key], keep) for key, keep in keeps.items()}
@@ -158,7 +207,7 @@ def _check_not_blind(
             )
 
 
-def _broken_gradients(results: dict[str, Tensor]) -> list[str]:
+def _broken_gradients(results: Results) -> list[str]:
     gradients = {name: x for name, x in results.items() if name.startswith(GRADIENTS)}
     return [name for name, x in gradients.items() if not dense(x).isfinite().all()]
 
@@ -167,7 +216,7 @@ def _fill(x: Tensor, keep: Tensor, value: float) -> Tensor:
     return by_row(lambda x, keep: x.masked_fill(~pad_right(keep, x.ndim), value), x, keep)
 
 
-def _without_poison(results: dict[str, Tensor], key: Key, keep: Tensor) -> dict[str, Tensor]:
+def _without_poison(results: Results, key: Key, keep: Tensor) -> Results:
     """What stays where it was put has not leaked."""
     name = input_name(key)
     return results | {name: _fill(results[name], keep, 0)} if name in results else results
@@ -183,5 +232,5 @@ def _poisons(x: Tensor) -> tuple[float, ...]:
     return (min(limits.max, 2**31 - 1), max(limits.min, -100), 0, 1)
 
 
-def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
+def _differences(expected: Results, found: Results) -> list[str]:
     return [name for name in expected | found if not agree(expected.get(name), found.get(name))]

@@ -28,6 +28,13 @@ def arrays_in(value: Any) -> list[Key]:
     return [key for key, item in _contents(value) if getattr(item, "ndim", 0)]
 
 
+def unreadable_in(value: Any) -> dict[Key, str]:
+    """The type of each thing that `readings` passes over, and that could hold a number."""
+    plain = Leaf | Tensor | numbers.Real | str | type | torch.dtype | torch.device | None
+    items = [(key, x) for key, x in _contents(value) if not hasattr(x, "__array__")]
+    return {key: type(x).__name__ for key, x in items if not isinstance(x, plain)}
+
+
 def readings(value: Any) -> dict[Key, Tensor]:
     """Whatever can be compared, as tensors: tensors, arrays, numbers and text."""
     found = {}

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ..functional._graph import graph_leaves
 from ._containers import dense
 
 
@@ -17,7 +16,7 @@ def gradients(outputs: list[Tensor], known: dict[str, Tensor]) -> dict[str, Tens
     # Uneven weights, because a plain sum can be constant, as that of a softmax is.
     generator = torch.Generator().manual_seed(0)
     weights = [(torch.rand(x.shape, generator=generator) + 0.5).to(x) for x in outputs]
-    sources = _graph_leaves(outputs)
+    sources = graph_leaves(outputs)
     try:
         grads = torch.autograd.grad(outputs, sources, weights, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
@@ -33,16 +32,3 @@ def gradients(outputs: list[Tensor], known: dict[str, Tensor]) -> dict[str, Tens
         name = names.get(id(source), f"parameter {index}, of shape {tuple(dense(source).shape)}")
         named[f"the gradient of {name}"] = torch.zeros_like(source) if grad is None else grad
     return named
-
-
-def _graph_leaves(outputs: list[Tensor]) -> list[Tensor]:
-    """Every tensor that a backward pass would reach, whoever owns it."""
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node for x in outputs]
-    seen, found = set(), []
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            pending += [child for child, _ in node.next_functions]
-    return found

@@ -12,15 +12,23 @@ from torch import Tensor
 from ..data._alignment import any_within, fit, pad_right
 from ..data._entries import Leaf
 from ..data._keys import Key
+from ..data._ownership import Ownership
 from ..data._validity import Validity
 from ..functional._checks import broadcasts_to
 from ._containers import arrays_in
 
 
-def line_up(inputs: Any, given: dict[Key, Leaf], mask_keys: list[Key]) -> dict[Key, Tensor]:
+def line_up(
+    inputs: Any, given: dict[Key, Leaf], mask_keys: list[Key], agent_keys: list[Key] | None
+) -> dict[Key, Tensor]:
     """For each input that has a masked position, what counts along its leading dimensions."""
     data = _holder_of_masks(inputs, given, mask_keys)
-    valid = Validity()
+    for listed in agent_keys or ():
+        if not any(
+            listed in (x.key[: len(listed)], x.key[1:][: len(listed)]) for x in given.values()
+        ):
+            raise KeyError(f"`agent_keys` names {listed}, which is not in `inputs`.")
+    valid = Validity(owners=Ownership(None if agent_keys is None else tuple(agent_keys)))
     for key in mask_keys:
         valid = valid.within_entry(data, key)
     assert valid.keep is not None
@@ -32,10 +40,13 @@ def line_up(inputs: Any, given: dict[Key, Leaf], mask_keys: list[Key]) -> dict[K
         if leaf.key in mask_keys:
             continue
         x, is_whole = leaf.tensor, True
-        keep = valid.keep_for_leaf(leaf, valid.keep.ndim)  # with no agents merged
-        if data is inputs and _batch_sizes_decide(valid, leaf, keep, data.batch_dims):
-            keep = valid.keep_for_leaf(leaf, data.batch_dims)
+        if data is inputs and valid.keep.ndim <= data.batch_dims:
+            keep = leaf.part_of(valid.keep)
+        elif valid.owners.keys is not None:
+            keep = valid.keep_for_leaf(leaf, data.batch_dims or valid.keep.ndim - 1)
         else:
+            # Where a loss would guess, take the reading that masks more: it may be for tokens.
+            keep = leaf.part_of(valid.keep)
             keep, is_whole = _by_shape(keep, keep if leaf.members else mask, _shape(x))
         if not is_whole:
             passed_over.append(f"'{'/'.join(key)}' {_shape(x)}")
@@ -68,17 +79,6 @@ def _holder_of_masks(inputs: Any, given: dict[Key, Leaf], mask_keys: list[Key]) 
     if is_tensor_collection(inputs):
         return inputs
     return TensorDict({key: tensors[key] for key in mask_keys}, [])
-
-
-def _batch_sizes_decide(valid: Validity, leaf: Leaf, keep: Tensor, batch_dims: int) -> bool:
-    """Whether the layout tells what an entry is. Where a loss would have to guess, the audit
-    takes the reading that masks more: beyond the batch size, a mask may be for tokens too.
-    """
-    assert valid.keep is not None
-    if valid.keep.ndim <= batch_dims:
-        return True
-    is_outside_the_group = valid.in_group and leaf.holder.batch_dims < keep.ndim
-    return is_outside_the_group and (leaf.tensor.is_nested or leaf.tensor.ndim == keep.ndim)
 
 
 def _by_shape(keep: Tensor, mask: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, bool]:

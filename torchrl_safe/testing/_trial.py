@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..data._keys import Key
-from ._containers import agree, leaves_in, readings, with_tensors
+from ._containers import agree, leaves_in, readings, unreadable_in, with_tensors
 from ._gradients import gradients
 from ._reach import holders_of, modules_of
 from ._state import Snapshot, same_randomness
@@ -26,12 +27,17 @@ def input_name(key: Key) -> str:
     return _name(INPUT, key)
 
 
+def written_name(key: Key) -> str:
+    return _name("written entry", key)
+
+
 class Trial:
     def __init__(
         self, fn: Callable[[Any], Any], inputs: Any, clean: dict[Key, Tensor], masks: set[Key]
     ) -> None:
         self.fn, self.inputs, self.clean = fn, inputs, clean
         self.modules = modules_of(fn)
+        self.unread: list[str] = []  # the outputs that cannot be compared
         self.parameters = {
             f"parameter '{name}'": x
             for prefix, module in self.modules.items()
@@ -46,7 +52,10 @@ class Trial:
         if not self.works_with({}, floats):
             self.differentiated = {key for key in floats if self.works_with({}, {key})}
 
-    def run(self, replacements: dict[Key, Tensor], differentiated: Any = None) -> dict[str, Tensor]:
+    def run(
+        self, replacements: dict[Key, Tensor], differentiated: Any = None, context: Any = None
+    ) -> dict[str, Tensor]:
+        """`context` surrounds the call of `fn`."""
         wanted = self.differentiated if differentiated is None else differentiated
         sources = {
             key: x.detach().requires_grad_(key in wanted)
@@ -55,7 +64,8 @@ class Trial:
         named = {input_name(key): x for key, x in sources.items()} | self.parameters
 
         with same_randomness(), self.state.restored(), torch.enable_grad():
-            products, entries = self._call(sources)
+            with context or contextlib.nullcontext():
+                products, entries = self._call(sources)
             results = products | gradients(list(products.values()), named)
             # `fn` may have gone backward itself, or taken a step.
             results |= {f"the .grad of {k}": x.grad for k, x in named.items() if x.grad is not None}
@@ -74,7 +84,10 @@ class Trial:
         passed = {key: x.clone() for key, x in sources.items()}
         data = with_tensors(self.inputs, passed)
         before = readings(data) | sources
-        outputs = {_name("output", k): x for k, x in _news(self.fn(data), passed).items()}
+        returned = self.fn(data)
+        outputs = {_name("output", k): x for k, x in _news(returned, passed).items()}
+        unread = unreadable_in(returned).items() - unreadable_in(self.inputs).items()
+        self.unread = sorted(f"{_name('output', key)}, a {kind}" for key, kind in unread)
         after, news = readings(data), _news(data, passed)
         written = {k: x for k, x in news.items() if k in passed or not agree(x, before.get(k))}
         if not (outputs or written) and all(agree(x, before[key]) for key, x in after.items()):
@@ -82,7 +95,7 @@ class Trial:
                 "`fn` must return a tensor or a number to compare, or write one into its inputs; "
                 "found none."
             )
-        added = {_name("written entry", key): x for key, x in written.items()}
+        added = {written_name(key): x for key, x in written.items()}
         # An input that is still in its place may have been overwritten there.
         entries = {input_name(key): x for key, x in after.items() if key not in written}
         return outputs or added, added | entries

@@ -1,4 +1,4 @@
-"""What our losses and estimators add to TorchRL's constructors: a mask, a fill and a group."""
+"""What our losses and estimators add to TorchRL's constructors: a mask, and how to apply it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 
-from ...data._keys import path, require
-from ...data._stand_ins import FILLS
+from ...data._keys import Key, path, require
+from ...data._ownership import Ownership
 from ...data._validity import Validity
 from ...functional._checks import check_choice
 from ...functional._distributed import Group
 from .signatures import refuse_unknown
 
 AUTO_KEYS = (("collector", "mask"), "shifted_valid")
+Fill: TypeAlias = Literal["zeros", "copy", "skip"]
 MaskKey: TypeAlias = NestedKey | list[NestedKey] | None
 
 
@@ -35,7 +36,10 @@ class MaskOptions(TensorDictModuleBase):
     # TorchRL's constructors run before ours has set these, and older pickles lack some.
     _loss_mask_key: MaskKey = "auto"
     _fill = "zeros"
+    _agent_keys: list[NestedKey] | None = None
     _ranks: _Shared | None = None
+    _guessed: list[Key]
+    _fills: tuple[str, ...] = ("zeros", "copy")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -49,15 +53,21 @@ class MaskOptions(TensorDictModuleBase):
         self,
         *args: Any,
         loss_mask_key: MaskKey = "auto",
-        fill: Literal["zeros", "copy"] = "zeros",
+        fill: Fill = "zeros",
         group: Group = None,
+        agent_keys: list[NestedKey] | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unknown(type(self), kwargs)
         super().__init__(*args, **kwargs)
+        self._guessed = []
         self.loss_mask_key = loss_mask_key
         self.fill = fill
         self.group = group
+        self.agent_keys = agent_keys
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_guessed": []} | state)
 
     @property
     def loss_mask_key(self) -> MaskKey:
@@ -75,13 +85,28 @@ class MaskOptions(TensorDictModuleBase):
 
     @property
     def fill(self) -> str:
-        """What the networks get for a masked row: `"zeros"`, or a `"copy"` of one that counts."""
+        """What the networks get for a masked row: `"zeros"`, a `"copy"` of another, or `"skip"`."""
         return self._fill
 
     @fill.setter
     def fill(self, fill: str) -> None:
-        check_choice("fill", fill, FILLS)
+        check_choice("fill", fill, self._fills)
         self._fill = fill
+
+    @property
+    def agent_keys(self) -> list[NestedKey] | None:
+        """The entries and nested tensordicts that have a part for each agent."""
+        return self._agent_keys
+
+    @agent_keys.setter
+    def agent_keys(self, keys: list[NestedKey] | None) -> None:
+        is_list = isinstance(keys, list) and all(isinstance(key, NestedKey) for key in keys)
+        if keys is not None and not is_list:
+            raise ValueError(
+                f"`agent_keys` must be None or a list of keys, such as ['agents'] or "
+                f"[('team', 'observation')]; found {keys!r}."
+            )
+        self._agent_keys = keys
 
     @property
     def group(self) -> Group:
@@ -117,11 +142,21 @@ class MaskOptions(TensorDictModuleBase):
 
     def _validity(self, data: TensorDictBase) -> Validity:
         """The positions of `data` that count."""
-        valid = Validity(group=self.group, fill=self._fill)
+        group = None if self._ranks is None else self._ranks.group
+        fill = "copy" if self._fill == "copy" else "zeros"
+        valid = Validity(group=group, fill=fill, owners=self._ownership(data))
         for key in self._mask_keys(data):
             require(data, key, "loss_mask_key", "Add it, or set loss_mask_key to 'auto' or None.")
             valid = valid.within_entry(data, key)
         return valid
+
+    def _ownership(self, data: TensorDictBase) -> Ownership:
+        if self._agent_keys is None:
+            return Ownership(guessed=self._guessed)
+        for key in self._agent_keys:
+            if data.get(path("next", key), None) is None:
+                require(data, key, "agent_keys", "List only entries that the data has.")
+        return Ownership(tuple(path(key) for key in self._agent_keys))
 
 
 def _listed(key: MaskKey) -> list[NestedKey]:

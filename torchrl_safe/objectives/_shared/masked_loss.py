@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -15,10 +16,13 @@ from ...functional._checks import check_choice
 from ..value import _upgrade
 from ..value._masked_estimator import MaskedEstimator
 from ..value._td import TemporalDifference
-from .mask_options import MaskOptions
+from .skipping import Skipping, refuse_to_skip
+
+# What a loss shares with its estimator.
+_BRIEFING = ("_loss_mask_key", "_fill", "_ranks", "_agent_keys", "_guessed", "_given")
 
 
-class MaskedLoss(MaskOptions):
+class MaskedLoss(Skipping):
     """Comes before one of TorchRL's losses in the bases. A subclass writes `forward`."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -31,15 +35,15 @@ class MaskedLoss(MaskOptions):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in ("loss_mask_key", "fill", "group"):
-            self._brief_estimator()
+        if name in _BRIEFING:
+            self._brief_estimator([name])
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
-        """As in TorchRL. The estimator follows this loss's `loss_mask_key`, `fill` and `group`."""
+        """As in TorchRL. The estimator takes this loss's mask, and applies it in the same way."""
         result = super().make_value_estimator(value_type, **hyperparams)
         if not isinstance(value_type, ValueEstimatorBase):
             _upgrade(self._value_estimator)
-        self._brief_estimator()
+        self._brief_estimator(_BRIEFING)
         return result
 
     def _priority_weight(self, data: TensorDictBase) -> Tensor | None:
@@ -65,18 +69,28 @@ class MaskedLoss(MaskOptions):
     def _estimator_input(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
         """A copy for the estimator. One that is not ours gets it cleared, and cut at the gaps."""
         estimator = self.value_estimator
-        if isinstance(estimator, MaskedEstimator) or valid.keep is None:
+        if isinstance(estimator, MaskedEstimator):
             return data.copy()
-        cleared = valid.inputs(data, estimator.value_network, keys=list(data.keys()))
-        cleared.update(data.select(*self._mask_keys(data)))  # a copied row must not come to count
-        done_key = path("next", self.tensor_keys.done)
-        terminated_key = path("next", self.tensor_keys.terminated)
-        done = cleared.get(done_key)
-        cleared.set(terminated_key, cleared.get(terminated_key, done))
-        time_dim = estimator._get_time_dim(None, cleared)
-        return cleared.set(done_key, valid.cut_episodes(done, time_dim))
+        data = valid.with_boolean_ends(data.copy(), self.tensor_keys)
+        if valid.keep is not None:
+            cleared = valid.inputs(data, estimator.value_network, keys=list(data.keys()))
+            # A copied row must not come to count.
+            data = cleared.update(data.select(*self._mask_keys(data)))
+        return valid.truncated_at_gaps(data, self.tensor_keys, self._time_dim_of(data, None))
 
-    def _brief_estimator(self) -> None:
+    def _time_dim_of(self, data: TensorDictBase, time_dim: int | None) -> int:
+        if self._value_estimator is None:
+            return super()._time_dim_of(data, time_dim)
+        return self._value_estimator._get_time_dim(None, data)
+
+    def _check_can_skip(self, data: TensorDictBase) -> None:
+        estimator = self._value_estimator
+        if isinstance(estimator, MaskedEstimator):
+            estimator._check_can_skip(data)
+        elif (time_dim := getattr(estimator, "time_dim", None)) not in (None, 0, -1):
+            raise refuse_to_skip("time_dim", time_dim)
+
+    def _brief_estimator(self, options: Iterable[str]) -> None:
         if isinstance(self._value_estimator, MaskedEstimator):
-            for option in ("loss_mask_key", "fill", "group"):
+            for option in options:
                 setattr(self._value_estimator, option, getattr(self, option))

@@ -1,8 +1,9 @@
-"""Running a network with the parameters that a TorchRL loss keeps apart from it."""
+"""Running a module with other parameters, or other options, than those that it holds."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,3 +35,16 @@ def _holds(module: Any, params: Any) -> bool:
         elif value is not module._parameters.get(name) and value is not module._buffers.get(name):
             return False
     return True
+
+
+@contextlib.contextmanager
+def overriding(module: nn.Module, **options: Any) -> Iterator[None]:
+    """A context in which these attributes of `module` have other values."""
+    before = {name: getattr(module, name) for name in options}
+    try:
+        for name, value in options.items():
+            setattr(module, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(module, name, value)

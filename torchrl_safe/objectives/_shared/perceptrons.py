@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, skip_existing
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torchrl.modules import MLP, SafeModule, ValueOperator
@@ -67,6 +67,8 @@ def _layers(network: Any, out_key: NestedKey) -> dict[str, Any] | None:
         return None
     layers = body._modules
     if network.method or network.method_kwargs or network._kwargs or _has_global_hook():
+        return None
+    if network.inplace is not True or skip_existing():
         return None
     linear = [layer for layer in layers.values() if isinstance(layer, nn.Linear)]
     is_tied = len({id(layer) for layer in linear}) < len(linear)  # TorchRL uses its last weights

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from tensordict.utils import NestedKey
@@ -14,7 +13,7 @@ from torchrl.modules import QValueActor, QValueModule, SafeSequential
 from ...data._keys import require
 from ...data._validity import Validity
 from ...functional._critics import chosen_value
-from ...functional._mask import Mask, as_bool
+from ...functional._mask import as_bool
 from .parameters import holding
 from .perceptrons import Perceptron, is_altered
 
@@ -25,7 +24,7 @@ class QValues(NamedTuple):
     q: Tensor
     legal: Tensor | None
     acting: Validity  # the rows that count and have a legal action
-    outputs: TensorDictBase | None  # with the choice, if the network was called
+    outputs: TensorDictBase
     action_space: str
 
     def of(self, action: Tensor) -> Tensor:
@@ -35,19 +34,11 @@ class QValues(NamedTuple):
 
     def best(self, value_key: NestedKey) -> Tensor:
         """`max Q(s, ·)` over the legal actions."""
-        if self.outputs is None:
-            return self.acting.clear(self._ranked().amax(-1))
         best = self._untied(require(self.outputs, value_key, "value"))
         return self.acting.clear(best.squeeze(-1))
 
     def best_action(self, action_key: NestedKey) -> Tensor:
-        if self.outputs is None:
-            return self._ranked().argmax(-1)
         return self._untied(require(self.outputs, action_key, "action"))
-
-    def _ranked(self) -> Tensor:
-        """The lowest float for an illegal action, as `QValueModule` writes it."""
-        return Mask(self.legal).clear(self.q, torch.finfo(self.q.dtype).min)
 
     def _untied(self, x: Tensor) -> Tensor:
         """`QValueModule` marks every best one-hot action, and adds their values up."""
@@ -72,23 +63,27 @@ class QFunction:
     ) -> QValues:
         """The network may write into `inputs`."""
         legal = self._stored_mask(inputs)
-        acting = _acting(valid, legal)
+        acting = self._acting(valid, legal, inputs)
         if is_trained:  # a NaN in a row that trains nothing would still reach the gradient
             acting.make_finite(inputs, self._network)
-        q, outputs = None, None
-        if self._perceptron is not None:
-            q = self._perceptron.run(params.get(("module", "0")), inputs)
-        if q is None:
-            with holding(self._network, params):
-                outputs = self._network(
-                    inputs if legal is None else inputs.set(self._mask_key, legal)
-                )
-            q = require(outputs, self._key, "action_value")
-            if self._mask_key is not None and outputs.get(self._mask_key) is not legal:
-                legal = outputs.get(self._mask_key)  # the network wrote it
-                acting = _acting(valid, legal)
+        outputs = self._run(inputs if legal is None else inputs.set(self._mask_key, legal), params)
+        q = require(outputs, self._key, "action_value")
+        if self._mask_key is not None and outputs.get(self._mask_key) is not legal:
+            legal = as_bool(outputs.get(self._mask_key))  # the network wrote it
+            acting = self._acting(valid, legal, outputs)
         valid.check_fits(q.shape[:-1])
         return QValues(q, legal, acting, outputs, self._action_space)
+
+    def _run(self, inputs: TensorDictBase, params: Any) -> TensorDictBase:
+        if self._perceptron is not None:
+            q = self._perceptron.run(params.get(("module", "0")), inputs)
+            if q is not None:
+                return self._network.module[1](inputs.set(self._key, q))
+        with holding(self._network, params):
+            return self._network(inputs)
+
+    def _acting(self, valid: Validity, legal: Tensor | None, data: TensorDictBase) -> Validity:
+        return valid if legal is None else valid.within_mask_at(legal.any(-1), data, self._mask_key)
 
     def _stored_mask(self, inputs: TensorDictBase) -> Tensor | None:
         if self._mask_key not in self._network.in_keys:
@@ -97,14 +92,10 @@ class QFunction:
         return as_bool(require(inputs, self._mask_key, "action mask", remedy))
 
 
-def _acting(valid: Validity, legal: Tensor | None) -> Validity:
-    return valid.within(None if legal is None else legal.any(-1))
-
-
 def _is_one_module_and_a_choice(network: Any) -> bool:
     if type(network) not in (TensorDictSequential, SafeSequential, QValueActor):
         return False
     parts = network.module._modules
-    if list(parts) != ["0", "1"] or type(last := parts["1"]) is not QValueModule:
+    if list(parts) != ["0", "1"] or type(parts["1"]) is not QValueModule:
         return False
-    return last.action_space == "categorical" and not (is_altered(network) or is_altered(last))
+    return network.inplace is True and not network._select_before_return and not is_altered(network)

@@ -15,6 +15,10 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 def drop_in(cls: Class) -> Class:
     """Make the class `public`, and let `help` show the arguments that it passes on."""
+    return public(show_arguments(cls))
+
+
+def show_arguments(cls: Class) -> Class:
     constructor = vars(cls).get("__init__")
     if constructor is None:
 
@@ -24,7 +28,7 @@ def drop_in(cls: Class) -> Class:
         constructor.__name__, constructor.__qualname__ = "__init__", f"{cls.__name__}.__init__"
     constructor.__signature__ = inspect.Signature(_parameters(cls), return_annotation=None)  # type: ignore[union-attr]
     cls.__init__ = constructor  # type: ignore[misc]
-    return public(cls)
+    return cls
 
 
 def refuse_unknown(cls: type, options: dict[str, Any]) -> None:
@@ -38,11 +42,11 @@ def refuse_unknown(cls: type, options: dict[str, Any]) -> None:
 
 
 def _parameters(cls: type) -> list[Parameter]:
-    """TorchRL's, through every constructor that hands its keywords on, and then ours."""
+    """Those of each constructor that hands its keywords on: the loss's own, and then ours."""
     found: dict[str, Parameter] = {}
     takes_positions = True
     for base in cls.__mro__:
-        if base.__module__.startswith("torchrl.") and (own := _own(base)):
+        if not _is_ours(base) and (own := _own(base)):
             for p in own:
                 if p.kind not in _VARIADIC:
                     found.setdefault(p.name, p if takes_positions else _by_keyword(p))
@@ -56,7 +60,13 @@ def _parameters(cls: type) -> list[Parameter]:
             for p in _own(base):
                 if p.kind is Parameter.KEYWORD_ONLY:
                     found.setdefault(p.name, p)
+            if "loss_mask_key" in found:
+                break
     return sorted(found.values(), key=lambda p: p.kind)
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "torchrl_safe"
 
 
 def _own(cls: type) -> list[Parameter]:

@@ -21,4 +21,6 @@ _OURS = {
 
 def _upgrade(estimator: Any) -> None:
     """Turn an estimator that TorchRL has just built into its masked subclass, options and all."""
-    estimator.__class__ = _OURS.get(type(estimator), type(estimator))
+    if type(estimator) in _OURS:
+        estimator.__class__ = _OURS[type(estimator)]
+        estimator._check_rates()

@@ -8,9 +8,10 @@ from torchrl.objectives import value as stock
 
 from ... import _compat
 from ...data._validity import Validity
-from ...functional._mask import Dims, Mask, as_bool, widen
+from ...functional._mask import Dims, Mask, widen
 from ...functional._returns import generalized_advantages
 from .._shared.signatures import drop_in
+from .._shared.skipping import refuse_to_skip
 from ._masked_estimator import MaskedEstimator
 
 
@@ -50,7 +51,7 @@ class GAE(MaskedEstimator, stock.GAE):
         value, lmbda = widen(value), self._coefficient("lmbda", reward)
         if self.auto_reset_env:
             # The next observation is another episode's, so a truncated step's own value stands in.
-            truncated = self._per_agent(as_bool(data.get(("next", "truncated"))), value)
+            truncated = self._per_agent(self._flag(data, valid, "truncated").clone(), value)
             reward = reward + gamma * Mask(truncated).clear(value)
             next_value = Mask(~done).clear(next_value)
         advantage = generalized_advantages(
@@ -77,6 +78,9 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
     """
 
     def _per_agent(self, signal: Tensor, value: Tensor) -> Tensor:
+        is_flattened = self._given is not None and self._given.seams is not None
+        if is_flattened and not -value.ndim < self.agent_dim < 0:
+            raise refuse_to_skip("agent_dim", self.agent_dim)
         return self._broadcast_to_agents(signal, value, self.agent_dim)
 
     def _pooled(self, advantage: Tensor) -> Dims:

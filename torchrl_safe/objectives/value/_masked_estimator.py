@@ -19,7 +19,8 @@ from ...data._keys import path, require
 from ...data._validity import Validity
 from ...functional._groups import GroupedMask
 from ...functional._mask import Dims, Mask, widen
-from .._shared.mask_options import MaskOptions
+from .._shared.parameters import overriding
+from .._shared.skipping import Skipping
 
 _common_in_keys = stock.ValueEstimatorBase.in_keys.fget
 
@@ -39,8 +40,18 @@ class Steps(NamedTuple):
         return self.valid.cut_episodes(self.done, self.time_dim)
 
 
-class MaskedEstimator(MaskOptions):
+class MaskedEstimator(Skipping):
     """Evaluates and clears the steps. A subclass writes `_advantage`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._check_rates()
+
+    def _check_rates(self) -> None:
+        for name in ("gamma", "lmbda"):
+            rate = torch.as_tensor(getattr(self, name, 0))
+            if not rate.is_meta and not (rate >= 0).all():
+                raise ValueError(f"`{name}` must be 0 or more, found {rate.tolist()}.")
 
     @dispatch
     def forward(
@@ -77,16 +88,25 @@ class MaskedEstimator(MaskOptions):
         if self.shifted and self.value_network is not None:
             # Such a call writes "shifted_valid", so one that is there already is stale.
             keys = [key for key in keys if key != "shifted_valid"]
+        return keys
+
+    def _validity(self, data: TensorDictBase) -> Validity:
+        valid = super()._validity(data)
         for key in _compat.own_mask_keys(self):
             require(data, key, "valid")
-            keys.append(key)
-        return keys
+            valid = valid.within_entry(data, key)
+        return valid
+
+    def _time_dim_of(self, data: TensorDictBase, time_dim: int | None) -> int:
+        is_flattened = self._given is not None and self._given.seams is not None
+        return 0 if is_flattened else self._get_time_dim(time_dim, data)
 
     def _evaluate(
         self, data: TensorDictBase, params: Any, target_params: Any, time_dim: int | None
     ) -> tuple[Tensor, Tensor, Validity]:
         if data.batch_dims < 1:
             raise ValueError("`tensordict` needs a time dimension, found batch size [].")
+        time_dim = self._time_dim_of(data, time_dim)
         _compat.check_recurrent_inputs(self, data, time_dim)
         key, next_key = self.tensor_keys.value, path("next", self.tensor_keys.value)
         if self.value_network is None:
@@ -95,8 +115,15 @@ class MaskedEstimator(MaskOptions):
             return valid.clear(value), next_value, valid
 
         valid = self._validity(data)
-        inputs = self._network_inputs(data, valid, self._get_time_dim(time_dim, data))
-        value, next_value, fitted = self._call_network(inputs, params, target_params)
+        inputs = self._network_inputs(data, valid)
+        if self.shifted and not self._can_shift(data, valid, time_dim):
+            with overriding(self, shifted=False, deactivate_vmap=True):  # it may be recurrent
+                value, next_value, _ = self._call_network(inputs, params, target_params)
+            fitted = _compat.room_for_every_step(value, data.batch_size)
+        else:
+            if self.shifted and valid.keep is not None:
+                self._lend_next_inputs(inputs, valid, time_dim)
+            value, next_value, fitted = self._call_network(inputs, params, target_params)
         if fitted is not None:
             valid = valid.within(fitted.clone())
             data.set("shifted_valid", fitted)
@@ -104,18 +131,23 @@ class MaskedEstimator(MaskOptions):
         data.set(key, value).set(next_key, next_value)
         return value, next_value, valid
 
-    def _network_inputs(
-        self, data: TensorDictBase, valid: Validity, time_dim: int
-    ) -> TensorDictBase:
+    def _network_inputs(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
         network, keys = self.value_network, self.tensor_keys
         inputs = valid.inputs(data, network)
         # A terminal state's value is written, so its indices stay as they are.
         inputs.set("next", valid.next_inputs(data, keys, network, clamp_indices=False))
         if keys.value not in network.in_keys and data.get(path("next", keys.value), None) is None:
             inputs = inputs.exclude(keys.value)  # or TorchRL cannot stack the two time steps
-        if self.shifted and valid.keep is not None:
-            self._lend_next_inputs(inputs, valid, time_dim)
-        return inputs
+        return valid.with_boolean_ends(inputs, keys)
+
+    def _can_shift(self, data: TensorDictBase, valid: Validity, time_dim: int) -> bool:
+        """Whether the slot after a step, along the last dimension, can hold its next state.
+
+        At a seam it cannot. Nor can it under a mask for each agent, where the others' inputs
+        would meet the terminal observation of one that has died.
+        """
+        is_per_agent = valid.keep is not None and valid.keep.ndim > data.batch_dims
+        return time_dim == data.batch_dims - 1 and not is_per_agent and valid.seams is None
 
     def _lend_next_inputs(self, inputs: TensorDictBase, valid: Validity, time_dim: int) -> None:
         """A shifted call takes a step's next value from the slot after it.
@@ -160,23 +192,30 @@ class MaskedEstimator(MaskOptions):
     ) -> Steps:
         keys = self.tensor_keys
         reward = require(data, path("next", keys.reward), "reward")
-        done = require(data, path("next", keys.done), "done")
-        terminated = data.get(path("next", keys.terminated), done)
+        done = terminated = self._flag(data, valid, "done")
+        if data.get(path("next", keys.terminated), None) is not None:
+            terminated = self._flag(data, valid, "terminated")
         gamma = self._coefficient("gamma", reward)
         if (skipped := data.get(keys.steps_to_next_obs, None)) is not None:
             gamma = gamma ** valid.clear(self._per_agent(skipped.view_as(reward), next_value))
         reward, done, terminated = [
             self._per_agent(signal, next_value) for signal in (reward, done, terminated)
         ]
+        if done.shape == (*terminated.shape[:-1], 1):  # TQC widens the others to its quantiles
+            done = done.expand_as(terminated)
         if not reward.shape == done.shape == terminated.shape == next_value.shape:
             raise ValueError(
                 f"`reward`, `done` and `terminated` must have the shape of the values, "
                 f"{tuple(next_value.shape)}; found {tuple(reward.shape)}, {tuple(done.shape)} "
                 f"and {tuple(terminated.shape)}."
             )
-        time_dim = self._get_time_dim(time_dim, data)
+        time_dim = self._time_dim_of(data, time_dim)
         next_value = Mask(~terminated).clear(valid.clear(widen(next_value)))
         return Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim, valid)
+
+    def _flag(self, data: TensorDictBase, valid: Validity, name: str) -> Tensor:
+        key = path("next", getattr(self.tensor_keys, name, name))
+        return valid.as_flag(require(data, key, name), key)
 
     def _coefficient(self, name: str, like: Tensor) -> Tensor:
         """A buffer, moved to the data's device once: a copy at every call would synchronise."""

@@ -1,0 +1,241 @@
+"""`masked` on a user's own classes and functions."""
+
+import copy
+import inspect
+import pickle
+import warnings
+from collections import namedtuple
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn
+from torchrl.objectives import LossModule
+
+import torchrl_safe as safe
+from continuous import transitions
+from support import FEATURES, MASK, NAN, assert_same, close, mlp, padded, results, stock
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+KEEP = [True, False, True, True, False, True, True, False]
+
+
+class Plain(LossModule):
+    """Has a statistic of the batch, BatchNorm, a bootstrap and a priority."""
+
+    def __init__(self, beta=1.0, *, group="mine", **config):
+        super().__init__()
+        torch.manual_seed(1)
+        self.net, self.beta, self.group, self.config = mlp(1), beta, group, config
+        self.net.insert(1, nn.BatchNorm1d(8))
+
+    def errors(self, tensordict):
+        later = tensordict["next"]
+        target = later["reward"] + ~later["terminated"] * self.net(later["observation"])
+        return (self.net(tensordict["observation"]) - target).squeeze(-1)
+
+    def forward(self, tensordict):
+        error = self.errors(tensordict)
+        tensordict["td_error"] = error.detach().abs()
+        weight = (error.detach() / self.beta).softmax(0)
+        return TensorDict(loss=(weight * error.square()).sum(), largest=error.max(), each=error)
+
+
+@safe.masked
+class Decorated(Plain):
+    """A loss of my own."""
+
+
+def nan_padded(data, keep):
+    data = padded(data.clone(), keep)
+    for key in ("observation", ("next", "observation"), ("next", "reward")):
+        data[key][~data[MASK]] = NAN
+    return data
+
+
+def test_a_class_equals_itself_on_the_valid_rows():
+    data, keep = transitions(), torch.tensor(KEEP)
+    found, expected = (
+        results(Decorated(0.5), nan_padded(data, KEEP)),
+        results(Plain(0.5), data[keep]),
+    )
+    assert not found["each"][~keep].any()
+    assert_same(found | {"each": found["each"][keep]}, expected)
+    assert_same(results(Decorated(), data), results(Plain(), data), tol=0)
+    assert_no_leak(Decorated(), padded(data, KEEP), MASK)
+
+
+def test_written_entries_and_other_methods_go_back_to_their_rows():
+    data, keep = nan_padded(transitions(), KEEP), torch.tensor(KEEP)
+    expected = torch.zeros(8).masked_scatter(keep, Plain().errors(data[keep]))
+    close(Decorated().errors(data), expected, 1e-12)
+    Decorated()(data)
+    close(data["td_error"], expected.abs(), 1e-12)
+    assert data["observation"][~keep].isnan().all()
+
+
+def test_the_class_keeps_its_name_arguments_and_pickles():
+    loss = Decorated(2.0, group="agents", anything=3, loss_mask_key="valid")
+    assert (loss.beta, loss.group, loss.config, loss.fill) == (2, "agents", {"anything": 3}, "skip")
+    assert (Decorated.__name__, Decorated.__doc__) == ("Decorated", "A loss of my own.")
+    names = ["beta", "group", "loss_mask_key", "fill", "agent_keys"]
+    assert list(inspect.signature(Decorated).parameters) == names
+    data = transitions().set("valid", torch.tensor(KEEP))
+    for clone in (copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))):
+        close(clone(data)["loss"], Plain(2.0)(data[data["valid"]])["loss"], 1e-12)
+
+
+@pytest.mark.parametrize("decorate", [safe.masked, lambda cls: cls])
+def test_a_subclass_is_covered_too(decorate):
+    @decorate
+    class Penalised(Decorated):
+        def forward(self, tensordict):
+            return super().forward(tensordict).set("size", tensordict["observation"].mean())
+
+    data = nan_padded(transitions(), KEEP)
+    close(Penalised()(data)["size"], data["observation"][data[MASK]].mean(), 1e-12)
+
+
+def test_with_nothing_valid_a_loss_that_would_be_nan_gives_zeros():
+    weight = torch.ones(FEATURES, requires_grad=True)
+
+    @safe.masked
+    def loss(data):
+        x = data["observation"] @ weight
+        return {"loss": ((x - x.mean()) / x.std()).square().mean(), "steps": torch.tensor(len(x))}
+
+    out = loss(nan_padded(transitions(), [False] * 8))
+    out["loss"].backward()
+    assert out["loss"] == 0 and out["steps"] == 0 and not weight.grad.any()
+
+
+def test_an_empty_batch_leaves_running_statistics_alone():
+    loss = Decorated()
+    before = copy.deepcopy(loss.state_dict())
+    loss(nan_padded(transitions(), [False] * 8))["loss"].backward()
+    torch.testing.assert_close(loss.state_dict(), before)
+
+
+def test_a_function_takes_the_options_at_either_place():
+    Out = namedtuple("Out", ["mean", "rows"])
+
+    def centred(scale, data, weights, *, shift=0):
+        x = scale * data["observation"][:, 0] * weights + shift
+        return Out(x.mean(), x - x.mean())
+
+    data, keep = transitions().set("ok", torch.tensor(KEEP)), torch.tensor(KEEP)
+    weights = torch.rand(8).masked_fill(~keep, NAN)
+    expected = centred(2, data[keep], weights[keep], shift=1)
+    for found in (
+        safe.masked(centred, loss_mask_key="ok")(2, data, weights, shift=1),
+        safe.masked(loss_mask_key="ok")(centred)(2, data=data, weights=weights, shift=1),
+        safe.masked(centred)(2, data, weights, shift=1, loss_mask_key="ok"),
+    ):
+        close(found.mean, expected.mean, 0)
+        close(found.rows, torch.zeros(8).masked_scatter(keep, expected.rows), 0)
+
+
+def test_neighbours_share_no_return_and_no_state():
+    gru = stock.GRUModule(FEATURES, 3, in_key="observation", out_key="features")
+    estimator = stock.TDLambdaEstimator(gamma=0.9, lmbda=0.8, value_network=None, vectorized=False)
+
+    def terms(data):
+        with stock.set_recurrent_mode(True):
+            features = gru(data.copy())["features"]
+        return features, estimator.value_estimate(data, next_value=data["next", "reward"])
+
+    data = transitions((2, 6)).set("is_init", torch.zeros(2, 6, 1, dtype=torch.bool))
+    data["next", "done"][:] = data["next", "terminated"][:] = False
+    keep = torch.tensor([[1, 1, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]]).bool()
+    found = safe.masked(terms, fill="skip")(nan_padded(data, keep))
+    for stretch in ((0, slice(0, 2)), (0, slice(3, 6)), (1, slice(0, 4))):
+        for ours, expected in zip(found, terms(data[stretch]), strict=True):
+            close(ours[stretch], expected)
+
+    time_first = nan_padded(data, keep).refine_names(None, "time").transpose(0, 1)
+    close(safe.masked(terms, fill="skip")(time_first)[1], found[1].transpose(0, 1), 0)
+
+
+class Causal(LossModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.layer = nn.Linear(FEATURES, 1)
+
+    def forward(self, tensordict):
+        each = self.layer(tensordict["observation"].cumsum(-2)).squeeze(-1).square()
+        return TensorDict(loss=safe.masked_mean(each, tensordict.get(MASK, None)))
+
+
+@pytest.mark.parametrize("fill", ["zeros", "copy"])
+def test_a_loss_that_reads_the_mask_keeps_the_batchs_shape(fill):
+    data, keep = transitions((3, 4)), (torch.arange(4) < 2).expand(3, 4)
+    loss = safe.masked(Causal, reads_mask=True)(fill=fill, loss_mask_key="ok")
+    spoiled = nan_padded(data, keep).rename_key_(MASK, "ok")
+    assert_same(results(loss, spoiled), results(Causal(), data[:, :2]))
+    with pytest.raises(ValueError, match="reads_mask=True"):
+        safe.masked(Causal)(fill=fill)(padded(data, keep))
+
+
+def test_flattening_warns_once_unless_it_was_chosen():
+    data = padded(transitions((3, 4)), torch.ones(3, 4))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for loss in (Decorated(), Decorated(fill="skip")):
+            loss(data)
+            loss(data)
+        Decorated()(data[0])
+    assert ['fill="skip"' in str(each.message) for each in caught] == [True]
+
+
+def test_a_mask_for_each_agent_needs_a_loss_that_reads_it():
+    alive = torch.rand(4, 3) < 0.6
+    agents = TensorDict(
+        x=torch.randn(4, 3).masked_fill(~alive, NAN), alive=alive, batch_size=(4, 3)
+    )
+    data, options = TensorDict(agents=agents, batch_size=4), {"loss_mask_key": ("agents", "alive")}
+
+    def mean(data):
+        return safe.masked_mean(data["agents", "x"].exp(), data[MASK]), data["agents", "x"].sum()
+
+    found = safe.masked(mean, reads_mask=True, **options)(data)
+    close(
+        torch.stack(found), torch.stack([agents["x"][alive].exp().mean(), agents["x"][alive].sum()])
+    )
+    with pytest.raises(ValueError, match="would count masked agents"):
+        safe.masked(mean, **options)(data)
+
+
+def test_a_terminal_state_loses_its_nan_and_a_terminal_reward_does_not():
+    read = safe.masked(lambda data: data["next"].select("observation", "reward", "steps").to_dict())
+    data = transitions().update({"reward": torch.zeros(8, 1), "steps": torch.zeros(8).long()})
+    data["next"].update({"terminated": torch.arange(8)[:, None] < 2, "steps": torch.full((8,), 9)})
+    data["next", "observation"][1:3, 0] = data["next", "reward"][0] = NAN
+    data["next", "steps"][0] = 100
+    found = read(data)
+    assert found["observation"].isnan().nonzero().tolist() == [[2, 0]]
+    assert found["reward"][0].isnan() and found["steps"][0] == 100
+
+
+class Clashing(Plain):
+    def _bootstrap(self): ...
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: safe.masked(Plain()), r"masked\(LossClass\)"),
+        (lambda: safe.masked(nn.Linear), "subclass of LossModule"),
+        (lambda: safe.masked(Plain, fill="skip"), r"to Plain\(...\)"),
+        (lambda: safe.masked(safe.ClipPPOLoss), "masks for itself"),
+        (lambda: safe.masked(Clashing), r"\['_bootstrap'\]"),
+        (lambda: safe.masked(len)([1]), "needs a tensordict"),
+        (lambda: Decorated(fill="ones"), "`fill` must be one of"),
+        (lambda: Decorated()(padded(TensorDict(transitions().to_dict()), KEEP)), "batch_size"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

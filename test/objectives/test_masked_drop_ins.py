@@ -1,0 +1,321 @@
+"""TorchRL's other losses under `masked`, by the three comparisons."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from tensordict import TensorDict, lazy_stack
+
+import torchrl_safe as safe
+from continuous import NAMES, build, transitions
+from support import (
+    MASK,
+    NAN,
+    VERSION,
+    assert_same,
+    close,
+    mlp,
+    padded,
+    reads,
+    results,
+    stock,
+    twins,
+)
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = [
+    pytest.mark.usefixtures("device", "dtype"),
+    pytest.mark.filterwarnings("ignore:.*scalar_output_mode"),
+]
+each_loss = pytest.mark.parametrize("name", NAMES)
+
+KEEP = torch.tensor([1, 1, 0, 1, 0, 0, 1, 1, 1, 0], device="cpu").bool()
+SKIP_ONLY = ["CrossQLoss", "TD3BCLoss"]
+STATIC = (
+    [n for n in NAMES if n not in SKIP_ONLY]
+    if VERSION >= 14
+    else ["SACLoss", "TD3Loss", "DDPGLoss"]
+)
+OPTIONS = {
+    "SACLoss": [{"skip_done_states": True}, {"reduction": "sum"}, {"estimator": "TDLambda"}],
+    "DDPGLoss": [{"estimator": "TDLambda"}, {"estimator": "TD1"}],
+    "CQLLoss": [{"with_lagrange": True}, {"max_q_backup": True}],
+    "GAILLoss": [{"use_grad_penalty": True}],
+    "ReinforceLoss": [{"estimator": "TD0"}],
+}
+CASES = [(name, options) for name in NAMES for options in [{}, *OPTIONS.get(name, [])]]
+
+
+@pytest.fixture
+def dtype(request):
+    """float64, but for the two losses in which TorchRL spells out float32."""
+    name = getattr(request.node, "callspec", None) and request.node.callspec.params.get("name")
+    torch.set_default_dtype(torch.float32 if name in ("GAILLoss", "RNDLoss") else torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def keep():
+    return KEEP.to(torch.get_default_device())
+
+
+def spoiled(data, keep):
+    def spoil(x):
+        where = ~keep.view(keep.shape + (1,) * (x.ndim - keep.ndim))
+        return x.masked_fill(where, NAN if x.is_floating_point() else True)
+
+    return padded(data.apply(spoil), keep)
+
+
+def cut(data, keep):
+    """The rows that count, truncated where the next one does not."""
+    ends = (keep & ~torch.cat([keep[..., 1:], keep[..., :1] & False], -1)).unsqueeze(-1)
+    return data.copy().set(("next", "done"), data["next", "done"] | ends)[keep]
+
+
+def at(keep, found):
+    """The entries that have a value for each row, at those that count; the others must hold 0."""
+    for key, x in found.items():
+        for dim in () if key.startswith(("grad", "buffer")) else (0, 1):
+            if x.shape[dim : dim + keep.ndim] == keep.shape:
+                rows = (slice(None),) * dim
+                assert not x[(*rows, ~keep)].any(), key
+                found[key] = x[(*rows, keep)]
+    return found
+
+
+def step(loss, data):
+    """`results`, and what the loss has written."""
+    data, before = data.copy(), set(data.keys(True, True))
+    found = results(loss, type("Same", (), {"copy": lambda: data}))
+    return found | {f"wrote {k}": x for k, x in data.items(True, True) if k not in before}
+
+
+def trained(found):
+    return {key: x for key, x in found.items() if key.startswith(("loss", "grad"))}
+
+
+@pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+def test_nothing_masked_and_padded_equal_stock(name, options, keep):
+    ours, theirs = twins(lambda library: build(library, name, **options))
+    data = transitions((10,))
+    assert_same(step(ours, data), step(theirs, data), tol=1e-6)
+    assert_same(step(ours, padded(data, keep | True)), step(theirs, data), tol=1e-6)
+    has_returns = name == "ReinforceLoss" or "estimator" in options
+    expected = step(theirs, cut(data, keep) if has_returns else data[keep])
+    assert_same(at(keep, step(ours, spoiled(data, keep))), expected, tol=1e-6)
+
+
+@each_loss
+def test_rows_of_padded_episodes(name):
+    options = {"estimator": "TDLambda"} if name == "DDPGLoss" else {}
+    ours, theirs = twins(lambda library: build(library, name, **options))
+    data, keep = transitions((3, 4)), torch.arange(4) < torch.tensor([[4], [1], [3]])
+    with pytest.warns(UserWarning, match="flattens a batch of size") as caught:
+        found = [step(ours, spoiled(data, keep)) for _ in range(2)]
+    assert sum("flattens" in str(each.message) for each in caught) == 1
+    assert_same(at(keep, found[1]), step(theirs, cut(data, keep)), tol=1e-6)
+
+
+@each_loss
+def test_poison_changes_nothing(name, keep):
+    loss, data = build(safe, name), transitions((10,))
+    assert_same(step(loss, spoiled(data, keep)), step(loss, padded(data, keep)), tol=0)
+
+
+@pytest.mark.parametrize(("name", "fill"), [("SACLoss", "skip"), ("DDPGLoss", "zeros")])
+def test_the_audit_finds_nothing(name, fill, keep):
+    data = transitions((10,)).exclude("collector_action", "collector_observation")
+    assert_no_leak(build(safe, name, fill=fill), padded(data, keep), MASK)
+
+
+@pytest.mark.parametrize("name", ["TD3Loss", "REDQLoss"])
+def test_as_many_rows_as_critics(name):
+    ours, theirs = twins(lambda library: build(library, name))
+    data, keep = transitions((7,)), torch.arange(7) >= 7 - ours.num_qvalue_nets
+    assert_same(at(keep, step(ours, padded(data, keep))), step(theirs, data[keep]))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "RNDLoss"])
+def test_unreduced_losses_hold_0_where_masked(name, keep):
+    ours, theirs = twins(lambda library: build(library, name, reduction="none"))
+    data = transitions((10,))
+    expected = step(theirs, cut(data, keep))
+    assert_same(at(keep, step(ours, spoiled(data, keep))), expected, tol=1e-6)
+
+
+class SameNoise(torch.overrides.TorchFunctionMode):
+    """Draws that do not depend on the batch's size."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        names = ("normal_", "normal", "uniform_", "randn", "randn_like", "rand")
+        return out.fill_(0.2) if getattr(func, "__name__", "") in names else out
+
+
+@pytest.mark.parametrize("name", STATIC)
+@pytest.mark.parametrize(("fill", "has_weights"), [("zeros", False), ("copy", True)])
+def test_a_static_fill_is_exact(name, fill, has_weights, keep):
+    ours, theirs = twins(lambda library: build(library, name))
+    ours.fill, data = fill, transitions((10,))
+    if has_weights:
+        data["priority_weight"] = torch.rand(10)
+    with SameNoise():
+        found, expected = at(keep, step(ours, spoiled(data, keep))), step(theirs, cut(data, keep))
+    assert_same(trained(found), trained(expected), tol=1e-6)
+    if "wrote td_error" in expected:
+        close(found["wrote td_error"], expected["wrote td_error"])
+    assert_same(step(ours, spoiled(data, keep)), step(ours, padded(data, keep)), tol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in STATIC or "GAIL" in name])
+def test_a_static_fill_that_would_not_be_exact_is_refused(name, keep):
+    loss = build(safe, name, fill="zeros", **OPTIONS["GAILLoss"][0] if "GAIL" in name else {})
+    with pytest.raises((ValueError, NotImplementedError), match='Pass fill="skip"'):
+        loss(padded(transitions((10,)), keep))
+
+
+@pytest.mark.parametrize("name", ["SACLoss", "TD3Loss", "DDPGLoss"])
+@pytest.mark.parametrize("fill", ["skip", "zeros"])
+def test_dead_agents_equal_stock_on_the_living(name, fill):
+    ours, theirs = twins(lambda library: build(library, name, group=("agents",)))
+    ours.loss_mask_key, ours.fill = ("agents", "alive"), fill
+    each, alive = transitions((5, 3)), torch.rand(5, 3) < 0.6
+    alive[1] = False
+
+    def team(each):
+        steps = {"agents": each.exclude("next"), "next": {"agents": each["next"]}}
+        return TensorDict(steps, each.shape[:1])
+
+    data = team(spoiled(each, alive).exclude("collector")).set(("agents", "alive"), alive)
+    with SameNoise():
+        found, expected = results(ours, data), results(theirs, team(each[alive]))
+    assert_same(trained(found), trained(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "fill"), [(n, "skip") for n in NAMES] + [(n, "zeros") for n in STATIC]
+)
+def test_nothing_valid(name, fill):
+    loss = build(safe, name, fill=fill)
+    found = step(loss, spoiled(transitions((10,)), torch.zeros(10, dtype=torch.bool)))
+    assert any(key.startswith("grad") for key in found)
+    assert not [key for key, x in found.items() if x.any() and not key.startswith("buffer")]
+
+
+@pytest.mark.parametrize("name", [n for n in NAMES if n not in ("GAILLoss", "RNDLoss")])
+def test_a_terminal_nan_is_harmless_and_any_other_shows(name):
+    loss, data = build(safe, name), transitions((10,))
+    data["next", "done"][:2] = data["next", "terminated"][:2] = torch.tensor([[True], [False]])
+    data["next", "observation"][0] = 0
+    expected = trained(results(loss, data))
+    data["next", "observation"][0] = NAN
+    assert_same(trained(results(loss, data)), expected, tol=0)
+    data["next", "observation"][1] = NAN
+    if name == "CrossQLoss":
+        with pytest.raises(RuntimeError, match="std >= 0"):
+            loss(data)
+    else:
+        assert not all(x.isfinite().all() for x in results(loss, data).values())
+
+
+def flattened(out, name=""):
+    if isinstance(out, tuple | dict):
+        items = out.items() if isinstance(out, dict) else enumerate(out)
+        return {k: x for key, part in items for k, x in flattened(part, f"{name}/{key}").items()}
+    return {} if out is None else {name: out}
+
+
+@each_loss
+def test_each_method_for_a_single_term(name, keep):
+    ours, theirs = twins(lambda library: build(library, name))
+    data = transitions((10,)).set("value_target", torch.randn(10, 1))
+    theirs(data)  # some terms read what another has written
+    data = data.detach()
+    compared = []
+    for method in dir(theirs):
+        function = getattr(type(theirs), method, None)
+        is_term = inspect.isfunction(function) and method[0] != "_" and "_v1_" not in method
+        if not is_term or list(inspect.signature(function).parameters)[1:] != ["tensordict"]:
+            continue
+        if method == "value_loss" and name in ("SACLoss", "TQCLoss"):
+            continue  # of SAC's first version, as below
+        if method in ("forward", "alpha_prime_loss", "alpha_loss"):
+            continue
+        sides = []
+        for loss, batch in ((ours, spoiled(data, keep)), (theirs, data[keep])):
+            torch.manual_seed(2)
+            sides.append(flattened(getattr(loss, method)(batch)))
+        assert_same(at(keep, sides[0]), sides[1], tol=1e-6)
+        compared.append(method)
+    assert compared or name in ("REDQLoss", "GAILLoss", "RNDLoss")
+
+
+@pytest.mark.parametrize("fill", ["skip", "zeros"])
+def test_the_temperatures_term_needs_the_batch_once_rows_are_masked(fill, keep):
+    ours, theirs = twins(lambda library: build(library, "SACLoss"))
+    ours.fill, data = fill, transitions((10,))
+    log_prob = ours.actor_loss(data)[1]["log_prob"]
+    close(ours.alpha_loss(log_prob), theirs.alpha_loss(log_prob))
+    log_prob = ours.actor_loss(data := padded(data, keep))[1]["log_prob"]
+    with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
+        ours.alpha_loss(log_prob)
+    close(ours.alpha_loss(log_prob, data), theirs.alpha_loss(log_prob) * keep)
+
+
+def test_sac_with_a_value_network_needs_a_static_fill():
+    def make(library):
+        value = reads(mlp(1), "observation", "state_value")
+        return build(library, "SACLoss", value_network=value)
+
+    ours, theirs = twins(make)
+    data, keep = transitions((8,)), torch.arange(8) % 4 < 3
+    with pytest.raises(ValueError, match=r"`value_network=.*needs the shape"):
+        ours(padded(data, keep))
+    ours.fill = "zeros"
+    with SameNoise():
+        assert_same(
+            *map(trained, (results(ours, spoiled(data, keep)), results(theirs, data[keep])))
+        )
+
+
+@each_loss
+def test_state_dicts_copies_and_the_callers_data(name, keep):
+    ours, theirs = build(safe, name), build(stock, name)
+    data = spoiled(transitions((10,)), keep)
+    for loss in (ours, theirs):
+        results(loss, data[keep])  # which registers the target entropy
+    ours.load_state_dict(theirs.state_dict())
+    theirs.load_state_dict(ours.state_dict())
+    expected, before = results(ours, data), data.clone()
+    assert_same(results(copy.deepcopy(ours), data), expected, tol=0)
+    assert_same(results(ours, lazy_stack([row.clone() for row in data])), expected, tol=0)
+    ours(data)
+    torch.testing.assert_close(
+        *(dict(x.select(*before.keys(True, True)).items(True, True)) for x in (data, before)),
+        equal_nan=True,
+    )
+    assert pickle.loads(pickle.dumps(type(ours))) is getattr(safe, name)
+
+
+@pytest.mark.parametrize("name", ["SACLoss", "TD3Loss", "DDPGLoss", "CQLLoss", "IQLLoss"])
+def test_a_call_with_keyword_tensors(name, keep):
+    ours, theirs = twins(lambda library: build(library, name))
+    ours.loss_mask_key, data = "valid", transitions((10,)).exclude("collector_action")
+    sides = []
+    for loss, batch in ((ours, data.copy().set("valid", keep)), (theirs, data[keep])):
+        torch.manual_seed(2)
+        sides.append(loss(**batch.exclude("collector_observation").flatten_keys("_"))[:2])
+    torch.testing.assert_close(*sides)
+
+
+@each_loss
+def test_the_signature_is_torchrls_with_three_more_arguments(name):
+    ours = list(inspect.signature(getattr(safe, name)).parameters)
+    theirs = list(inspect.signature(getattr(stock, name).__init__).parameters)[1:]
+    assert ours[: len(theirs) - ("kwargs" in theirs)] == [x for x in theirs if x != "kwargs"]
+    assert ours[-3:] == ["loss_mask_key", "fill", "agent_keys"]
+    assert "group" not in ours

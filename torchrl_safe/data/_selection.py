@@ -1,0 +1,77 @@
+"""The rows that count, as a flat batch, and the way back to their places."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from torch import Tensor
+
+from ._alignment import any_within, pad_right
+from ._entries import leaves
+from ._validity import Validity
+
+
+class Selection:
+    """The steps of a batch that `valid` keeps, in order of time. Making one waits for the device.
+
+    If it keeps none they are all taken, and stay masked, so that a loss still has rows to run on.
+
+    Attributes:
+        valid: What counts in the flat batch, and where its rows do not follow on each other.
+    """
+
+    def __init__(self, valid: Validity, batch: torch.Size, time_dim: int) -> None:
+        assert valid.keep is not None
+        keep = pad_right(valid.keep, max(valid.keep.ndim, len(batch)))
+        keep = keep.expand(*batch, *keep.shape[len(batch) :])
+        steps = any_within(keep, len(batch)).movedim(time_dim, -1)
+        places = steps.nonzero()
+        self.is_empty = not len(places)
+        if self.is_empty:
+            places = (~steps).nonzero()
+        self.batch, self.size = batch, len(places)
+        self.is_whole = batch == (self.size,)
+
+        *index, time = places.unbind(-1)
+        self._index = (*index[:time_dim], time, *index[time_dim:])
+        self.valid = Validity(
+            keep[self._index] if self.is_empty or keep.ndim > len(batch) else None,
+            group=valid.group,
+            fill="copy" if self.is_empty else "zeros",
+            owners=valid.owners,
+            seams=None if self.is_whole else _seams(places),
+        )
+
+    def take(self, x: Tensor) -> Tensor:
+        return x[self._index]
+
+    def put(self, x: Tensor) -> Tensor:
+        """Each row in its place, with 0 elsewhere."""
+        return x.new_zeros(self.batch + x.shape[1:]).index_put_(self._index, x)
+
+    def take_steps(self, data: TensorDictBase, is_recurrent: bool) -> TensorDictBase:
+        assert self.valid.seams is not None
+        jagged = {leaf.key: leaf.tensor for leaf in leaves(data) if leaf.tensor.is_nested}
+        flat = (data.exclude(*jagged) if jagged else data)[self._index]
+        for key, x in jagged.items():
+            rows = x.unbind()
+            rows = tuple(rows[index] for index in self._index[0].tolist())
+            flat.set(key, torch.nested.as_nested_tensor(rows, layout=x.layout))
+        for key in (("is_init",), ("next", "is_init")) if is_recurrent else ():
+            if (is_init := flat.get(key, None)) is not None:
+                flat.set(key, is_init | pad_right(self.valid.seams.roll(1), is_init.ndim))
+        return flat.refine_names("time") if "time" in data.names else flat
+
+
+def stacked(data: TensorDictBase) -> TensorDictBase:
+    """`data`, with each lazy stack as tensors, unless some have unlike members."""
+    found = leaves(data)
+    is_lazy = any(isinstance(leaf.holder, LazyStackedTensorDict) for leaf in found)
+    return data.contiguous() if is_lazy and not any(leaf.members for leaf in found) else data
+
+
+def _seams(places: Tensor) -> Tensor:
+    """The rows whose successor is not their next step. Time is the last column of `places`."""
+    gap = places.diff(dim=0)
+    is_seam = (gap[:, -1] != 1) | gap[:, :-1].any(-1)
+    return torch.cat([is_seam, is_seam.new_zeros(1)])

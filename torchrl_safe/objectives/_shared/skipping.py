@@ -1,0 +1,115 @@
+"""`fill="skip"`: a module's terms get a flat batch of the rows that count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, dispatch
+from torch import Tensor
+from torchrl.objectives.value import ValueEstimatorBase
+
+from ...data._selection import Selection, stacked
+from ...data._validity import Validity, run_along_time
+from .calls import Call
+from .mask_options import MaskOptions
+from .parameters import overriding
+from .terms import cover_terms
+
+
+class Skipping(MaskOptions):
+    """Each term of a subclass is covered: it need know nothing of this fill."""
+
+    _fills = ("zeros", "copy", "skip")
+    # During a call whose data has been prepared, what counts in it.
+    _given: Validity | None = None
+    # Whether the last call had nothing masked, for a term that is then given no tensordict.
+    _was_unmasked: Tensor | None = None
+    # The outputs whose first dimension runs over an ensemble, and whose second over the rows.
+    _ensemble_outputs: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cover_terms(cls, list(vars(cls)))
+
+    def _validity(self, data: TensorDictBase) -> Validity:
+        return super()._validity(data) if self._given is None else self._given
+
+    def _prepares_calls(self) -> bool:
+        """Whether a term needs `_call_term`. Under the other fills, ours mask for themselves."""
+        return self._fill == "skip"
+
+    def _call_term(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        batches = [x for x in (*args, *kwargs.values()) if isinstance(x, TensorDictBase)]
+        if not batches and method.__name__ == "forward":
+            return self._forward_from_tensors(*args, **kwargs)
+        if not batches:
+            return self._call_without_batch(Call(self, method, args, kwargs, None))
+        call = Call(self, method, args, kwargs, self._batch_among(batches))
+        valid = self._validity(call.data)
+        if self._fill == "skip" and valid.keep is not None:
+            return self._call_skipping(call, valid)
+        return self._call_in_place(call, valid)
+
+    def _batch_among(self, batches: list[TensorDictBase]) -> TensorDictBase:
+        """The one with a mask, or else the first."""
+        for data in batches if len(batches) > 1 else ():
+            if any(data.get(key, None) is not None for key in self._mask_keys(data)):
+                return data
+        return batches[0]
+
+    @dispatch
+    def _forward_from_tensors(self, tensordict: TensorDictBase, **options: Any) -> Any:
+        return self.forward(tensordict, **options)
+
+    def _call_without_batch(self, call: Call) -> Any:
+        return call.run()
+
+    def _call_in_place(self, call: Call, valid: Validity, is_empty: bool = False) -> Any:
+        """Run a term on data whose rows stay as they are."""
+        with overriding(self, _given=valid):
+            return call.run()
+
+    def _call_skipping(self, call: Call, valid: Validity) -> Any:
+        data = call.data
+        if not data.batch_dims:
+            raise ValueError(
+                'fill="skip" needs the rows as batch dimensions, found a tensordict of batch size '
+                "[]. Set its `batch_size`."
+            )
+        self._check_can_skip(data)
+        rows = Selection(valid, data.batch_size, self._time_dim_of(data, call.option("time_dim")))
+        run = partial(self._call_in_place, valid=rows.valid, is_empty=rows.is_empty)
+        if rows.is_whole:
+            return run(call)
+        is_recurrent = data.get("is_init", None) is not None and self._is_recurrent()
+        out = call.through(rows.take_steps(stacked(data), is_recurrent), rows.take, rows.put, run)
+        if rows.size < data.numel():
+            self._was_unmasked = torch.zeros((), dtype=torch.bool, device="cpu")
+        return out
+
+    def _check_can_skip(self, data: TensorDictBase) -> None:
+        """Refuse an option that needs the batch's shape."""
+
+    def _time_dim_of(self, data: TensorDictBase, time_dim: int | None) -> int:
+        return data.names.index("time") if "time" in data.names else data.batch_dims - 1
+
+    def _is_recurrent(self) -> bool:
+        """Whether a state runs from row to row."""
+        return run_along_time(self._tensordict_networks())
+
+    def _tensordict_networks(self) -> list[TensorDictModuleBase]:
+        """TorchRL keeps a functional network, and an estimator's, out of the children."""
+        parts = [*vars(self).values(), *self._modules.values()]
+        parts = [x.value_network if isinstance(x, ValueEstimatorBase) else x for x in parts]
+        return [part for part in parts if isinstance(part, TensorDictModuleBase)]
+
+
+def refuse_to_skip(option: str, value: object) -> ValueError:
+    return ValueError(
+        f'`{option}={value!r}` needs the shape of the batch, which fill="skip" flattens. '
+        'Pass fill="zeros" or "copy", or do without that option.'
+    )
