@@ -130,6 +130,28 @@ def test_compiles_whole_with_the_same_numbers(case, device, pytestconfig):
     torch.testing.assert_close(step(compiled, *rest), expected, rtol=1e-4, atol=1e-5)
 
 
+def along_a_sequence(x, weight, mask, ids):
+    values, packed = x[..., 0], {"segment_ids": ids // 3}
+    return [
+        *safe.token_gae(values, x[..., 1], mask, gamma=0.9, **packed),
+        safe.aggregate(values, mask, "sequence_mean", **packed),
+        *safe.token_log_probs_from_hidden(x, weight, ids, mask, with_entropy=True, softcap=3.0),
+    ]
+
+
+def test_one_graph_serves_every_length(device, pytestconfig):
+    torch.compiler.reset()
+    backend = pytestconfig.getoption("backend")
+    compiled = torch.compile(along_a_sequence, fullgraph=True, dynamic=True, backend=backend)
+    for index, length in enumerate([11, 2, 3, 4, 5, 7, 8, 16, 33, 100, 257, 600]):
+        leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, length, 4), (7, 4))]
+        arguments = (*leaves, torch.rand(2, length) < 0.7, torch.randint(7, (2, length)))
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            found = step(compiled, arguments, leaves)
+        expected = step(along_a_sequence, arguments, leaves)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 class Acting(torch.nn.Module):
     def forward(self, logits, mask):
         dist = safe.MaskedCategorical(logits, mask=mask)

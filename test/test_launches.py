@@ -3,18 +3,31 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchrl_safe as safe
 
+VOCABULARY = 151_936
+
 
 class Launches(TorchDispatchMode):
-    """Counts the operations that need a kernel."""
+    """Counts the operations that need a kernel, and the bytes that they read and write."""
 
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.count, self.bytes, self.results, self.factors = 0, 0, [], set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not (func.is_view or "empty" in func.__name__)
-        return func(*args, **(kwargs or {}))
+        out, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if func.is_view or "empty" in name:
+            return out
+        self.count += 1
+        self.results += [x.numel() for x in tree_leaves(out) if torch.is_tensor(x)]
+        if "mm" in name:
+            self.factors.add(args[1].dtype)
+        elif name not in ("gather", "scatter_add_"):  # these touch one entry of a row
+            self.bytes += sum(x.nbytes for x in tree_leaves((args, out)) if torch.is_tensor(x))
+        return out
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +44,33 @@ def test_group_advantages(method, mask_dtype, size):
     with Launches() as launches:
         safe.group_advantages(rewards, groups, mask, method=method)
     assert 0 < launches.count <= 80
+
+
+def scoring(function, *shapes):
+    leaves = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    tokens, mask = (torch.empty(shapes[0][0], dtype=x) for x in (torch.long, torch.bool))
+    with Launches() as launches:
+        torch.autograd.grad(function(*leaves, tokens, mask).sum(), leaves)
+    return launches
+
+
+@pytest.mark.parametrize(("tokens", "limit"), [(512, 100), (8192, 450)])
+def test_token_log_probs(tokens, limit):
+    launches = scoring(safe.token_log_probs, (tokens, VOCABULARY))
+    assert launches.count <= limit
+    # A float32 `log_softmax` and `gather` move 44 bytes for each logit.
+    assert launches.bytes <= 45 * tokens * VOCABULARY
+    assert max(launches.results) <= 2**26
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="`torch.mm` has no `out_dtype`")
+@pytest.mark.parametrize(
+    ("tokens", "features", "limit"), [(2048, 896, 250), (8192, 4096, 700), (81_920, 64, 6500)]
+)
+def test_the_head(tokens, features, limit):
+    shapes = (tokens, features), (VOCABULARY, features)
+    launches = scoring(safe.token_log_probs_from_hidden, *shapes)
+    assert launches.count <= limit
+    assert launches.factors == {torch.bfloat16}
+    assert launches.bytes <= 54 * tokens * VOCABULARY
+    assert max(launches.results) <= 2**26

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import FLOATS, INF, NAN, close
 from torchrl_safe import MaskedCategorical, token_log_probs, token_log_probs_from_hidden
+from torchrl_safe.functional import _head_tiles, _token_kernels
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -24,6 +25,15 @@ def through_identity(logits, tokens, mask=None, **options):
 
 
 both_forms = pytest.mark.parametrize("function", [token_log_probs, through_identity])
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The formulas of other devices, in tiles that are small enough to be several."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    for module in (_head_tiles, _token_kernels):
+        monkeypatch.setattr(module, "GPU_LOGITS", 1000)
+    monkeypatch.setattr(_head_tiles, "_GPU_TOKENS", 8)
 
 
 def by_formula(logits, tokens, mask, temperature):
@@ -117,6 +127,48 @@ def test_from_hidden_against_float64(sizes, dtype, temperature, autocast, softca
         found = token_log_probs_from_hidden(hidden, weight, tokens, mask, **options)
     logits = capped(hidden.double() @ weight.double().T + bias.double(), softcap)
     assert_agree(found, by_formula(logits, tokens, mask, temperature), leaves, 2 * tolerance(dtype))
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("temperature", [1, 0.5])
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_a_gpus_formulas_against_float64(dtype, temperature, with_entropy):
+    hidden, weight, bias = (torch.randn(s).to(dtype) for s in ((2, 9, 4), (300, 4), 300))
+    bias[:150] = -INF  # more than a tile
+    tokens, mask = torch.randint(150, 300, (2, 9)), torch.rand(2, 9) < 0.7
+    head = [x.requires_grad_() for x in (hidden, weight, bias)]
+    exact = hidden.double() @ weight.double().T + bias.double()
+    logits = exact.detach().to(dtype).requires_grad_()
+    options = {"temperature": temperature, "with_entropy": with_entropy}
+    poison = torch.where(mask, 0, NAN).unsqueeze(-1).to(dtype)
+    from_hidden = partial(token_log_probs_from_hidden, hidden + poison, weight, bias=bias)
+    for function, source, leaves in (
+        (partial(token_log_probs, logits + poison), logits, [logits]),
+        (from_hidden, exact, head),
+    ):
+        found = function(tokens, mask, **options)
+        expected = by_formula(source, tokens, mask, temperature)[: 1 + with_entropy]
+        assert_agree(found if with_entropy else [found], expected, leaves, 2 * tolerance(dtype))
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@both_forms
+@pytest.mark.parametrize(
+    ("row", "expected", "grad"),
+    [
+        ([-INF, -INF], -18.420681, [0, 0]),
+        ([-INF, 0], -18.420681, [0, 0]),
+        ([3e38, 3e38], -math.log(2), [0.5, -0.5]),
+        ([0, NAN], NAN, [NAN, NAN]),
+        ([0, INF], NAN, [NAN, NAN]),
+    ],
+)
+def test_a_gpus_formulas_at_the_extremes(function, row, expected, grad):
+    logits = torch.tensor(row, requires_grad=True)
+    log_prob = function(logits, torch.tensor(0))
+    found = torch.cat([log_prob[None], *torch.autograd.grad(log_prob, logits)])
+    torch.testing.assert_close(found, torch.tensor([expected, *grad]), equal_nan=True)
 
 
 def test_softcap_with_logits_far_beyond_the_cap():
@@ -270,6 +322,25 @@ def test_gradcheck(with_entropy):
         assert torch.autograd.gradcheck(fused, (x, weight))
 
 
+@pytest.mark.parametrize("by", ["logits", "hidden", "weight", "bias"])
+def test_a_second_derivative_is_refused(by):
+    (hidden, weight, bias), tokens, mask = head_inputs()
+    inputs = {"hidden": hidden, "weight": weight, "bias": bias, "logits": hidden @ weight.T}
+
+    def total(x):
+        if by == "logits":
+            return token_log_probs(x, tokens, mask).sum()
+        *head, _ = (inputs | {by: x}).values()
+        return scored(*head, tokens, mask).sum()
+
+    x = inputs[by]
+    close(torch.func.grad(total)(x), torch.autograd.grad(total(x), x)[0])
+    with pytest.raises(RuntimeError, match="differentiated once"):
+        torch.autograd.functional.hvp(total, x, torch.ones_like(x))
+    with pytest.raises(RuntimeError, match="differentiated once"):
+        torch.func.grad(lambda x: torch.func.grad(total)(x).square().sum())(x)
+
+
 @both_forms
 @pytest.mark.parametrize(("token", "expected"), [(0, -0.693147), (1, -18.420681)])
 def test_minus_infinity_rules_a_token_out(function, token, expected):
@@ -344,17 +415,19 @@ class Sizes(TorchDispatchMode):
 
 
 def test_the_gradient_is_the_only_tensor_the_size_of_the_logits():
-    logits = torch.randn(2, 41, 50_000)[:, :-1].requires_grad_()
-    with Sizes(logits) as sizes:
+    """A GPU's tiles are larger, and test_launches.py checks their sizes."""
+    logits = torch.randn(2, 41, 50_000, device="cpu")[:, :-1].requires_grad_()
+    with torch.device("cpu"), Sizes(logits) as sizes:
         sum(token_log_probs(logits, torch.ones(2, 40).long(), with_entropy=True)).sum().backward()
     assert sum(size > logits.numel() / 10 for size in sizes.made.values()) == 1
 
 
-def test_from_hidden_never_holds_the_logits(device):
-    hidden, weight = (torch.randn(n, 2, requires_grad=True) for n in (2100, 20_000))
-    with Sizes() as sizes:
-        token_log_probs_from_hidden(hidden, weight, torch.ones(2100).long()).sum().backward()
-    assert max(sizes.made.values()) < 2100 * 20_000 / (50 if device.type == "cpu" else 4)
+def test_from_hidden_never_holds_the_logits():
+    with torch.device("cpu"):
+        hidden, weight = (torch.randn(n, 2, requires_grad=True) for n in (2100, 20_000))
+        with Sizes() as sizes:
+            token_log_probs_from_hidden(hidden, weight, torch.ones(2100).long()).sum().backward()
+    assert max(sizes.made.values()) < 2100 * 20_000 / 50
 
 
 @pytest.mark.parametrize(
@@ -376,6 +449,15 @@ def test_bad_arguments(change, error, message):
             token_log_probs(x, **arguments)
         with pytest.raises(error, match=message):
             token_log_probs_from_hidden(x, torch.eye(3), **arguments)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias", "tokens"])
+def test_an_offloaded_head_is_refused(name):
+    (hidden, weight, bias), tokens, _ = head_inputs()
+    arguments = {"weight": weight, "bias": bias, "tokens": tokens}
+    arguments[name] = torch.empty(arguments[name].shape, dtype=arguments[name].dtype, device="meta")
+    with pytest.raises(ValueError, match=f"`{name}` is on meta, but `hidden` is on"):
+        token_log_probs_from_hidden(hidden, **arguments)
 
 
 def test_bad_heads():

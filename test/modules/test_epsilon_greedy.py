@@ -62,6 +62,7 @@ def test_the_mask_is_needed_only_to_explore():
 
 def test_a_module_on_another_device_than_its_data_refuses():
     module = safe.EGreedyModule(Categorical(ACTIONS), action_mask_key="legal", device="cpu")
-    data = TensorDict(action=torch.zeros(2).long(), legal=action_mask(2, ACTIONS), batch_size=2)
+    with torch.device("meta"):
+        data = TensorDict(action=torch.zeros(2).long(), legal=torch.ones(2, ACTIONS), batch_size=2)
     with pytest.raises(RuntimeError, match="is on cpu, but the action is on meta"):
-        module(data.apply(lambda x: x.to("meta")))
+        module(data)

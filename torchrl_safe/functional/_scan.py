@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._logits import zero_at_or_below
+from ._operators import opaque
 
 
 def discounted_sums(x: Tensor, discount: Tensor, dim: int) -> Tensor:
@@ -16,12 +17,30 @@ def discounted_sums(x: Tensor, discount: Tensor, dim: int) -> Tensor:
     `discount` broadcasts to `x`, and is 0 or more. Nothing crosses a discount of 0, not even a
     NaN. Time and memory are linear, in a logarithmic number of operations (Blelloch 1990).
     """
-    # Traced, the recursion would tie a graph to one length.
-    sums = _operator if torch.compiler.is_compiling() else _sums
-    return sums(x, discount.to(x.dtype).expand_as(x), dim)
+    return _discounted_sums(x, discount.to(x.dtype).expand_as(x), dim)
 
 
-def _sums(x: Tensor, discount: Tensor, dim: int) -> Tensor:
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    _, discount, ctx.dim = inputs
+    ctx.save_for_backward(discount, output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    """The same sums, run from the first entry to the last."""
+    (discount, sums), dim = ctx.saved_tensors, ctx.dim
+    reverse = grad.flip(dim), discount.roll(1, dim).flip(dim)
+    d_x = torch.ops.torchrl_safe.discounted_sums(*reverse, dim).flip(dim)
+    if not ctx.needs_input_grad[1]:
+        return d_x, None, None
+    d_discount = d_x * zero_at_or_below(sums.roll(-1, dim), discount, 0)
+    d_discount.movedim(dim, 0)[-1:] = 0
+    return d_x, d_discount, None
+
+
+@opaque(lambda x, *_: x.new_empty(x.shape), _backward, _save)
+def _discounted_sums(x: Tensor, discount: Tensor, dim: int) -> Tensor:
+    if x.shape[dim] < 2:
+        return x.contiguous().clone()  # an operator may not return its input
     discount = discount.movedim(dim, 0)
     discount = torch.cat([discount[:-1], torch.zeros_like(discount[:1])])
     return _scan(x.movedim(dim, 0).contiguous(), discount).movedim(0, dim).contiguous()
@@ -43,29 +62,3 @@ def _scan(x: Tensor, discount: Tensor) -> Tensor:
 
 def _step(x: Tensor, discount: Tensor, later: Tensor) -> Tensor:
     return torch.addcmul(x, discount, zero_at_or_below(later, discount, 0))
-
-
-@torch.library.custom_op("torchrl_safe::discounted_sums", mutates_args=())
-def _operator(x: Tensor, discount: Tensor, dim: int) -> Tensor:
-    sums = _sums(x, discount, dim)
-    return sums if x.shape[dim] > 1 else sums.clone()  # an operator may not return its input
-
-
-def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    _, discount, ctx.dim = inputs
-    ctx.save_for_backward(discount, output)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-    """The same sums, run from the first entry to the last."""
-    (discount, sums), dim = ctx.saved_tensors, ctx.dim
-    d_x = _operator(grad.flip(dim), discount.roll(1, dim).flip(dim), dim).flip(dim)
-    if not ctx.needs_input_grad[1]:
-        return d_x, None, None
-    d_discount = d_x * zero_at_or_below(sums.roll(-1, dim), discount, 0)
-    d_discount.movedim(dim, 0)[-1:] = 0
-    return d_x, d_discount, None
-
-
-_operator.register_fake(lambda x, discount, dim: x.new_empty(x.shape))
-_operator.register_autograd(_backward, setup_context=_save)

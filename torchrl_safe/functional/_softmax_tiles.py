@@ -1,11 +1,12 @@
 """A softmax over a vocabulary, forward and backward, one tile of logits at a time.
 
-The work is in base 2, because on the CPU `exp2` is much faster than `exp`, most of all at -inf.
+A GPU's time goes to the passes over a tile, so none is made that the options do not call for.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,74 +15,105 @@ from torch import Tensor
 from ._logits import VANISHING
 from ._mask import widen
 
-_LN2 = math.log(2)
+# A GPU wants few launches: each pass over this many logits takes far longer than starting it.
+GPU_LOGITS = 2**26
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
 
 
 class Summary(NamedTuple):
     """What log-probs and entropy need of each row, with `s` the exponents below its top."""
 
     top: Tensor
-    mass: Tensor  # Σ 2^s
-    moment: Tensor  # Σ 2^s · s
+    mass: Tensor  # Σ exp(s)
+    moment: Tensor  # Σ exp(s)·s
 
     def log_prob(self, logit: Tensor, divisor: float) -> Tensor:
         return (logit - self.top) / divisor - self.mass.log()
 
     def entropy(self) -> Tensor:
-        return self.mass.log() - _LN2 * self.moment / self.mass
+        return self.mass.log() - self.moment / self.mass
+
+
+def _unit(x: Tensor) -> float:
+    """The log of the exponents' base. On the CPU `exp2` is much faster, most of all at -inf."""
+    return math.log(2) if x.is_cpu else 1.0
 
 
 def _exponents(logits: Tensor, top: Tensor, divisor: float) -> Tensor:
-    """Base-2 exponents, kept finite so that a vanished term times its exponent is 0."""
-    return (logits - top).mul_(1 / (_LN2 * divisor)).clamp_min_(VANISHING)
+    """`s`, in units of `_unit`."""
+    scale = 1 / (_unit(logits) * divisor)
+    return logits - top if scale == 1 else (logits - top).mul_(scale)
+
+
+def _terms(logits: Tensor, top: Tensor, divisor: float) -> Tensor:
+    exponents = _exponents(logits, top, divisor)
+    return exponents.exp2_() if logits.is_cpu else exponents.exp_()
+
+
+def _terms_and_exponents(logits: Tensor, top: Tensor, divisor: float) -> tuple[Tensor, Tensor]:
+    """The exponents are kept finite, so that a vanished term times its exponent is 0."""
+    exponents = _exponents(logits, top, divisor).clamp_min_(VANISHING)
+    return exponents.exp2() if logits.is_cpu else exponents.exp(), exponents
+
+
+def _finite(top: Tensor) -> Tensor:
+    """A finite top gives a row of -inf no mass, in place of NaN."""
+    top = widen(top)
+    return top.clamp_min(torch.finfo(top.dtype).min)
 
 
 def summarize(logits: Tensor, divisor: float, with_entropy: bool) -> Summary:
-    """Summarise `[..., tile]` logits as three `[..., 1]` tensors."""
-    logits = widen(logits)
-    # A finite top gives a row of -inf no mass, in place of NaN.
-    top = logits.amax(-1, True).clamp_min(torch.finfo(logits.dtype).min)
-    exponents = _exponents(logits, top, divisor)
+    """Summarise `[..., tile]` logits as three `[..., 1]` tensors, in float32 or wider."""
+    if logits.is_cpu:
+        logits = widen(logits)  # a GPU casts as it reads
+    elif divisor == 1 and not with_entropy:
+        return _summarize_fused(logits)
+    top = _finite(logits.amax(-1, True))
     if not with_entropy:
-        return Summary(top, exponents.exp2_().sum(-1, True), torch.zeros_like(top))
-    terms = exponents.exp2()
+        return Summary(top, _terms(logits, top, divisor).sum(-1, True), torch.zeros_like(top))
+    terms, exponents = _terms_and_exponents(logits, top, divisor)
     mass = terms.sum(-1, True)
-    return Summary(top, mass, terms.mul_(exponents).sum(-1, True))
+    return Summary(top, mass, terms.mul_(exponents).sum(-1, True) * _unit(logits))
 
 
-def merge(a: Summary, b: Summary, divisor: float) -> Summary:
-    """The summary of two tiles of the same rows."""
-    top = torch.maximum(a.top, b.top)
-    mass = moment = torch.zeros_like(top)
-    for part in (a, b):
-        shift = _exponents(part.top, top, divisor)
-        mass = mass + shift.exp2() * part.mass
-        moment = moment + shift.exp2() * (part.moment + shift * part.mass)
-    return Summary(top, mass, moment)
+def _summarize_fused(logits: Tensor) -> Summary:
+    """The top's log-prob is `-log(mass)`, and `log_softmax` finds it in one kernel."""
+    top, place = logits.max(-1, True)
+    mass = widen(logits).log_softmax(-1).gather(-1, place).neg().exp()
+    return Summary(_finite(top), mass.masked_fill(top.isneginf(), 0), torch.zeros_like(mass))
+
+
+def merge(tiles: Sequence[Summary], divisor: float) -> Summary:
+    """The summary of several tiles of the same rows."""
+    tops, masses, moments = (torch.cat(each, -1) for each in zip(*tiles, strict=True))
+    top = tops.amax(-1, True)
+    scales, shifts = _terms_and_exponents(tops, top, divisor)
+    moments = moments + _unit(top) * shifts * masses
+    return Summary(top, (scales * masses).sum(-1, True), (scales * moments).sum(-1, True))
 
 
 class Slope(NamedTuple):
-    """A row's gradient is `2^s · (base + tilt·s)`, plus `pick` at its token."""
+    """A row's gradient is `exp(s)·(base + tilt·s)`, plus `pick` at its token."""
 
     top: Tensor
     base: Tensor
-    tilt: Tensor
+    tilt: Tensor  # for `s` in units of `_unit`
     pick: Tensor
 
     @staticmethod
     def of(
         rows: Summary, live: Tensor, d_log_prob: Tensor, d_entropy: Tensor, divisor: float
     ) -> Slope:
-        tilt = -_LN2 * d_entropy / rows.mass
-        base = -(d_log_prob + tilt * rows.moment) / rows.mass
-        return Slope(
-            rows.top, *(torch.where(live, x / divisor, 0) for x in (base, tilt, d_log_prob))
-        )
+        tilt = -d_entropy / rows.mass
+        parts = -(d_log_prob + tilt * rows.moment) / rows.mass, tilt * _unit(tilt), d_log_prob
+        return Slope(rows.top, *(torch.where(live, x / divisor, 0) for x in parts))
 
     def dense(self, logits: Tensor, divisor: float, with_entropy: bool) -> Tensor:
-        """The gradient of a tile, without the part at the token."""
-        # This clears a masked row. A NaN in a row that counts lives on in `base`.
-        exponents = _exponents(logits, self.top, divisor).nan_to_num_(nan=0.0)
+        """The gradient of a tile, without the part at the token. A masked row's NaN stays."""
         if not with_entropy:
-            return exponents.exp2_().mul_(self.base)
-        return exponents.exp2().mul_(exponents.mul_(self.tilt).add_(self.base))
+            return _terms(logits, self.top, divisor).mul_(self.base)
+        terms, exponents = _terms_and_exponents(logits, self.top, divisor)
+        return terms.mul_(exponents.mul_(self.tilt).add_(self.base))

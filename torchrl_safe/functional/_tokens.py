@@ -42,10 +42,10 @@ def token_log_probs(
     temperature: float = 1.0,
     with_entropy: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The log-prob of each token, with no temporary the size of the logits.
+    """The log-prob of each token, with temporaries of a fixed size.
 
     As in `MaskedCategorical`, a logit of -inf rules its token out, and a token that is ruled out
-    gets the floor. The results can be differentiated once.
+    gets the floor. The results can be differentiated once, and a second derivative raises.
 
     Args:
         logits: `[..., T, vocabulary]`. Position `t` scores `tokens[..., t]`: nothing is shifted.
@@ -55,6 +55,7 @@ def token_log_probs(
         with_entropy: Return `(log_probs, entropy)`.
     """
     check_aligned("logits", logits, tokens)
+    _check_devices("logits", logits, tokens=tokens)
     size = logits.shape[-1]
     live, ids = _read_tokens(tokens, mask, size)
     divisor = temperature_divisor(temperature)
@@ -89,20 +90,18 @@ def token_log_probs_from_hidden(
         temperature: As in `token_log_probs`.
         with_entropy: Return `(log_probs, entropy)`.
         softcap: Turns the logits into `softcap·tanh(logits / softcap)`, before the temperature.
-        compute_dtype: That of the matrix products, whatever autocast says; by default float32, or
-            float64 if `hidden` is. The softmax and the results are never below float32.
+        compute_dtype: That of the matrix products, whatever autocast says. By default they are
+            summed in float32, or float64 if `hidden` is; on a GPU, bfloat16 inputs then still run
+            on tensor cores. The softmax and the results are never below float32.
     """
     check_aligned("hidden", hidden, tokens)
     _check_head(weight, bias, hidden.shape[-1])
-    options = HeadOptions(
-        temperature_divisor(temperature),
-        with_entropy,
-        _read_softcap(softcap),
-        _read_compute_dtype(compute_dtype, hidden),
-    )
+    _check_devices("hidden", hidden, weight=weight, bias=bias, tokens=tokens)
+    _check_options(softcap, compute_dtype)
+    options = HeadOptions(temperature_divisor(temperature), with_entropy, softcap, compute_dtype)
     size = weight.shape[0]
     live, ids = (x.reshape(-1, 1) for x in _read_tokens(tokens, mask, size))
-    rows = hidden.reshape(len(live), hidden.shape[-1])
+    rows = hidden.reshape(live.shape[0], hidden.shape[-1])
     if mask is None or _needs_static_shapes(live):
         results = FromHidden.apply(Mask(live).clear(rows), weight, bias, ids, live, options)[:2]
     else:
@@ -146,20 +145,23 @@ def _check_head(weight: Tensor, bias: Tensor | None, features: int) -> None:
             )
 
 
-def _read_softcap(softcap: float | None) -> float | None:
+def _check_options(softcap: float | None, dtype: torch.dtype | None) -> None:
     if isinstance(softcap, Tensor):
         raise TypeError("`softcap` must be a number, found a tensor. Pass float(softcap).")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"`softcap` must be a finite positive number or None, found {softcap}.")
-    return softcap
-
-
-def _read_compute_dtype(dtype: torch.dtype | None, hidden: Tensor) -> torch.dtype:
-    if dtype is None:
-        return torch.promote_types(hidden.dtype, torch.float32)
-    if dtype not in _COMPUTE_DTYPES:
+    if dtype is not None and dtype not in _COMPUTE_DTYPES:
         raise TypeError(f"`compute_dtype` must be one of {_COMPUTE_DTYPES}, found {dtype!r}.")
-    return dtype
+
+
+def _check_devices(name: str, data: Tensor, **others: Tensor | None) -> None:
+    """PyTorch lets a meta tensor into some operations, and leaves their results unwritten."""
+    for other, x in others.items():
+        if x is not None and x.device != data.device:
+            raise ValueError(
+                f"`{other}` is on {x.device}, but `{name}` is on {data.device}. Move it there. "
+                "A layer that was offloaded is on meta until it is loaded."
+            )
 
 
 def check_token_mask(mask: Tensor, shape: torch.Size) -> None:
