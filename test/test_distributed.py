@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 from torch.nn.parallel import DistributedDataParallel
+from torchrl.modules.distributions import LLMMaskedCategorical
 
 import torchrl_safe as safe
 from support import ACTIONS, IS_OLD, MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
@@ -64,6 +65,8 @@ class Step(torch.nn.Module):
             return loss(data.copy().set("logits", logits), normalizer=normalizer).to_dict()
         if self.kind == "packed":
             return self.packed(data.copy().set("logits", logits))
+        if self.kind in ("GRPOLoss", "SFTLoss"):
+            return self.drop_in(data, logits)
         if self.kind == "aggregate":
             return {"loss_": safe.aggregate(x, mask, self.option, group=self.group)}
         if self.kind == "columns":  # far from 0, under weights that depend on the parameters
@@ -74,6 +77,20 @@ class Step(torch.nn.Module):
         if self.kind == "masked_normalize":
             result = safe.masked_mean(result * data["advantage"][..., 0], mask, group=self.group)
         return {"loss_": result}
+
+    def drop_in(self, data, logits):
+        """Each row is a completion, and the actor hands back what is computed already."""
+        mask, old = data[MASK], data["action_log_prob"]
+        entries = {("tokens", "full"): data["action"], "advantage": data["advantage"]}
+        entries |= {("log_probs", "full"): old, ("next", "ref_log_probs", "full"): 1.2 * old}
+        entries |= {("masks", f"all_{name}_mask"): mask for name in ("assistant", "attention")}
+        entries["history", "full"] = logits.log_softmax(-1)[..., 0]
+        actor = reads(torch.nn.Identity(), ("history", "full"), ("log_probs", "full"))
+        actor.get_dist = lambda *_, **__: LLMMaskedCategorical(logits, mask)
+        options = {"aggregation": self.option} if self.option else {"tokenizer": object()}
+        loss = getattr(safe, self.kind)(actor, kl_to_ref_coeff=0.3, group=self.group, **options)
+        out = loss(TensorDict(entries, data.shape[:1]))
+        return {name: x.sum() for name, x in out.items() if isinstance(x, torch.Tensor)}
 
     def packed(self, data):
         """A rank packs its rows into one. The single process keeps them as they are."""
@@ -114,6 +131,7 @@ CASES += [
 ]
 CASES += ["packed ppo token_mean token", "packed gspo sequence_mean sequence"]
 CASES += ["packed cispo sequence_sum sequence"]
+CASES += ["GRPOLoss token_mean", "GRPOLoss prompt_mean", "SFTLoss"]
 CASES += ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss", "accumulation"] + (
     [] if IS_OLD else ["MAPPOLoss"]
 )

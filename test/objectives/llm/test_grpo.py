@@ -210,6 +210,14 @@ def test_no_synchronisation(device):
 
 
 @needs_new
+def test_compiles_whole_with_the_same_numbers(pytestconfig):
+    torch.compiler.reset()
+    loss, data = safe.GRPOLoss(Actor(), **OPTIONS[4]), completions().set(MASK, torch.arange(4) > 0)
+    compiled = torch.compile(loss, fullgraph=True, backend=pytestconfig.getoption("backend"))
+    torch.testing.assert_close(compiled(data).to_dict(), loss(data).to_dict())
+
+
+@needs_new
 def test_the_package_imports_torchrls_language_model_code_on_first_use_only():
     code = (
         "import sys, torchrl_safe\n"
