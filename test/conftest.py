@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import hypothesis
@@ -16,6 +17,39 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Deterministic algorithms need this, and cuBLAS reads it before the first test that asks for them.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# Stock's vectorised GAE is a convolution, which cuDNN would round to TF32's ten bits.
+torch.backends.cudnn.allow_tf32 = False
+
+OPTIONAL = {"gymnasium", "lbforaging", "matplotlib", "pettingzoo", "pygame", "scipy", "tensorboard"}
+OPTIONAL |= {"benchmarl", "hydra", "tqdm", "transformers", "tyro", "vmas"}
+
+
+@contextlib.contextmanager
+def skipping_without_optional_packages():
+    """An example or a benchmark imports them too, so no list at a test's head stays complete."""
+    try:
+        yield
+    except Exception as error:
+        for cause in (error, error.__cause__):
+            if isinstance(cause, ModuleNotFoundError) and cause.name in OPTIONAL:
+                pytest.skip(f"{cause.name} is not installed", allow_module_level=True)
+        raise
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with skipping_without_optional_packages():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_without_optional_packages():
+        return (yield)
 
 
 def pytest_addoption(parser):

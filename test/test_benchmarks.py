@@ -66,3 +66,19 @@ def test_the_speed_benchmarks_entries_agree():
     assert peak_bytes(lambda: [torch.ones(1000).sum() for _ in range(3)], "cpu") in range(
         4000, 4100
     )
+
+
+@pytest.mark.parametrize(("device", "status"), [("cpu", 1), ("cuda", 0)])
+def test_a_speed_target_binds_on_the_cpu_alone(device, status, monkeypatch):
+    def races(*results):
+        entries = {"ours": lambda: results[0], "peer": lambda: results[1]}
+        return {"loss": lambda _: [speed.Race("toy", entries, {"peer": 2.0})]}
+
+    monkeypatch.setattr(speed, "hardware", str)
+    monkeypatch.setattr(speed, "interleave", lambda works, *_: dict.fromkeys(works, (1.0, 1.0)))
+    settings = speed.Settings(("loss",), device, threads=1)
+    monkeypatch.setattr(speed, "SOURCES", races(1, 1))
+    assert speed.main(settings) == status
+    monkeypatch.setattr(speed, "SOURCES", races(1, 2))
+    with pytest.raises(AssertionError, match="not close"):
+        speed.main(settings)

@@ -123,6 +123,7 @@ def test_the_docs_agree_with_the_committed_results(tmp_path):
 
 @needs_new
 def test_a_benchmark_resumes(tmp_path, monkeypatch):
+    pytest.importorskip("ppo")
     short = Comparison(
         "toy", "ppo --env CartPole-v1 --frames 2048", "missing_script", margin=1, seeds=1
     )
@@ -240,6 +241,7 @@ def test_the_twins_sampler_follows_the_probabilities():
 
 
 def short_twin(name, frames, folder):
+    pytest.importorskip("ppo")  # the examples' packages, which a child would fail without
     assert twin_runs.main(twin_settings(folder, name, frames=frames)) == 0
     (twin,) = choose(TWINS, [name])
     (pair,) = twin_report.twin_pairs(folder, twin_runs.shortened(twin, frames))

@@ -21,6 +21,8 @@ BLOCKS = [
 def test_code_runs(page, code):
     if "benchmarl" in code:
         pytest.importorskip("benchmarl")
+    if "GymEnv" in code:
+        pytest.importorskip("gymnasium")
     if IS_OLD and (page == "trainers" or "MAPPOLoss" in code or "transformers" in code):
         pytest.skip("this recipe is for TorchRL 0.15")
     exec(code, {})

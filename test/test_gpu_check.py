@@ -1,6 +1,7 @@
 """The GPU check's steps, rehearsed on the CPU, and the report that is drawn from them."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 
@@ -28,6 +29,26 @@ def test_a_step_that_fails_is_recorded_and_the_next_one_runs(tmp_path, monkeypat
     assert gpu_check.main(gpu_check.Settings(tuple(programs), "cpu", results=tmp_path)) == 1
     found = [StepResult.read(gpu_report.step_path(tmp_path, step)) for step in programs]
     assert [(step.status, step.report) for step in found] == [(3, ["1 failed"]), (0, ["fast"])]
+
+
+def test_a_step_prints_as_it_goes(tmp_path, monkeypatch):
+    """The step's own child prints half a line, and goes on only once that has been passed on."""
+    seen = tmp_path / "seen"
+    waits = f"""if True:
+        import os, time
+        print('begun', end='')
+        for _ in range(3000):
+            if os.path.exists({str(seen)!r}):
+                os._exit(0)
+            time.sleep(0.01)
+        os._exit(1)"""
+    step = f"import subprocess, sys; exit(subprocess.call([sys.executable, '-c', {waits!r}]))"
+    monkeypatch.setattr(gpu_check, "command_of", lambda *_: ["-c", step])
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with mock.patch("sys.stdout") as stdout:
+        stdout.buffer.write = seen.write_bytes
+        assert gpu_check.main(gpu_check.Settings(("speed",), "cpu", results=tmp_path)) == 0
+    assert seen.read_text() == "begun"
 
 
 def test_the_report_says_what_ran_and_what_did_not(tmp_path, capsys):

@@ -17,7 +17,7 @@ from typing import Literal
 
 import torch
 
-from common.children import in_parallel, run, run_script
+from common.children import in_parallel, run_aloud, run_script
 from common.machine import hardware
 from reports.gpu_report import STEPS, step_path
 from training.comparisons import TWINS, check_names
@@ -44,7 +44,7 @@ def command_of(step: str, settings: Settings) -> list[str]:
     device, jobs = settings.device, settings.jobs
     command = f"examples/benchmarks/{step}.py --device {device}"
     if step == "tests":
-        command = f"-m pytest -q -k {device} --backend inductor -n {jobs} --dist loadgroup"
+        command = f"-m pytest -v -k {device} --backend inductor -n {jobs} --dist loadgroup"
     elif step == "twin_runs":
         names = [twin.name for twin in TWINS if find_spec("benchmarl") or not twin.needs_benchmarl]
         command += f" --jobs {jobs} --frames {TWIN_FRAMES} --fresh --results runs/{device}"
@@ -59,15 +59,14 @@ def tables_and_verdict(output: str) -> list[str]:
     for line, following in pairwise(lines):
         if line.startswith("|"):
             kept += [line] if following.startswith("|") else [line, ""]
-    return kept + lines[-1:]
+    return kept + [line.strip("= ") for line in lines[-1:]]
 
 
 async def run_step(step: str, path: Path, settings: Settings) -> None:
     command, start = command_of(step, settings), time.perf_counter()
     print(f"\n{step}: python {shlex.join(command)}", flush=True)
     path.unlink(missing_ok=True)
-    process = await run([sys.executable, *command], ROOT)
-    print(process.stdout + (process.stderr if process.returncode else ""), flush=True)
+    process = await run_aloud([sys.executable, *command], ROOT)
     StepResult(
         step,
         settings.device,

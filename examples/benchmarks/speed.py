@@ -1,6 +1,7 @@
 """Time torchrl_safe against its peers, side by side, after checking that they agree.
 
-Exits with 1 if a target is missed.
+Exits with 1 if a target is missed. The targets are floors for the CPU, in eager mode; elsewhere
+the ratios are only reported.
 """
 
 import statistics
@@ -39,12 +40,17 @@ def judge(ours: list[float], peer: list[float], target: float | AtMost) -> tuple
     return text, f"{target:g}×", median >= target
 
 
-def run_race(race: Race, settings: Settings) -> bool:
-    if not race.is_random:
+def check_agreement(race: Race) -> None:
+    # TorchRL's vectorised GAE is a convolution, which cuDNN would round to TF32's ten bits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         ours = race.entries["ours"]()
         for name in race.targets:
             torch.testing.assert_close(race.entries[name](), ours, rtol=race.rtol, atol=race.atol)
-        del ours
+
+
+def run_race(race: Race, settings: Settings) -> bool:
+    if not race.is_random:
+        check_agreement(race)
     limits = {} if settings.compile else race.limits
     rounds = min(settings.rounds, race.max_rounds)
     times = interleave(race.entries | limits, rounds, settings.device)
@@ -52,7 +58,7 @@ def run_race(race: Race, settings: Settings) -> bool:
     milliseconds, is_met = 1e3 * statistics.median(times["ours"]), True
     for name, target in race.targets.items():
         text, goal, is_reached = judge(times["ours"], times[name], target)
-        if settings.compile:
+        if not settings.has_targets:
             goal, is_reached = "", True
         goal += "" if is_reached else ", missed"
         print(f"| {race.title} | {name} | {text} | {goal} | {milliseconds:.3f} ms | {note} |")
@@ -69,7 +75,8 @@ def run_profile(race: Race) -> None:
 def main(settings: Settings) -> int:
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
-    torch._dynamo.config.recompile_limit = 64
+    if settings.compile:
+        torch._dynamo.config.recompile_limit = 64
     print(f"{hardware(settings.device)}, {settings.threads} threads\n")
     races = (
         race for name in settings.sections if name in SOURCES for race in SOURCES[name](settings)
@@ -83,8 +90,10 @@ def main(settings: Settings) -> int:
     met = [run_race(race, settings) for race in races]
     if "memory" in settings.sections and not settings.compile:
         met += [run_memory(settings), run_grpo_memory(settings)]
-    if not settings.compile:
-        print(f"\nverdict: {'every target met' if all(met) else 'a target was missed'}")
+    if not settings.has_targets:
+        print("\nverdict: the entries agree, and no target applies")
+        return 0
+    print(f"\nverdict: {'every target met' if all(met) else 'a target was missed'}")
     return 0 if all(met) else 1
 
 

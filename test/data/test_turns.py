@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from pettingzoo.classic.tictactoe import tictactoe
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from tensordict.nn import TensorDictSequential
 from torch._subclasses import FakeTensorMode
@@ -287,6 +286,7 @@ def test_bad_input(change, options, error, message):
 
 
 def tic_tac_toe(**options):
+    tictactoe = pytest.importorskip("pettingzoo.classic.tictactoe.tictactoe")
     return PettingZooWrapper(tictactoe.env(), use_mask=True, **options)
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import chisquare
 from torch.distributions import Categorical, kl_divergence
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules.distributions import ReparamGradientStrategy
@@ -272,6 +271,7 @@ def test_samples_follow_the_law(how):
     for row in range(2):
         counts = samples[:, row].bincount(minlength=6)[indices]
         expected = 20_000 * (logits[row, indices].double() / 2).softmax(-1)
+        chisquare = pytest.importorskip("scipy.stats").chisquare
         assert chisquare(counts.cpu(), expected.cpu()).pvalue > 1e-3
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import chisquare
 from tensordict import TensorDict
 from torch.distributions import kl_divergence
 from torchrl.data import MultiCategorical
@@ -188,6 +187,7 @@ def test_samples_follow_the_joint_law():
     actions = list(every_action(heads, None))
     seen = [int((drawn == torch.tensor(a)).all(-1).sum()) for a in actions]
     assert sum(seen) == count
+    chisquare = pytest.importorskip("scipy.stats").chisquare
     assert chisquare(seen, [count * float(joint(heads, a).exp()) for a in actions]).pvalue > 1e-3
 
 

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from shared.envs import ForagingBatch
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -27,10 +25,11 @@ def script(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def few_foraging_games(monkeypatch):
     """The 500 games of each evaluation would take longer than all the rest."""
+    batch = pytest.importorskip("shared.envs").ForagingBatch
 
     def limit(most):
         def make(name, count, *rest):
-            return ForagingBatch(name, min(count, most), *rest)
+            return batch(name, min(count, most), *rest)
 
         monkeypatch.setattr("shared.envs.ForagingBatch", make)
 

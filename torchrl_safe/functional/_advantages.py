@@ -38,8 +38,8 @@ def group_advantages(
     if method == "grpo":
         advantages = peers.clear(moments.standardized(eps=1e-8, correction=1))
         return advantages.masked_fill(_differ_by_rounding(moments), 0)
-    own = 1 if peers.weight is None else peers.weight.to(moments.count.dtype)
-    return divide_or_zero(moments.centered * moments.count, moments.count - own)
+    own = 1 if peers.weight is None else peers.weight.to(moments.size.dtype)
+    return divide_or_zero(moments.centered * moments.size, moments.size - own)
 
 
 def _differ_by_rounding(rewards: Moments) -> Tensor:

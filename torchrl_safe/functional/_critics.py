@@ -53,7 +53,7 @@ def explained_variance(value: Tensor, target: Tensor, mask: Mask) -> Tensor:
     if mask.keep is None and mask.group is None and len(target):
         return _share_explained(mask.var(both, 1, correction=0))
     moments = mask.moments(both, 1)
-    return torch.where(moments.count[0, 0] > 0, _share_explained(moments.var(0)[:, 0]), 0)
+    return torch.where(moments.size[0, 0] > 0, _share_explained(moments.var(0)[:, 0]), 0)
 
 
 def _share_explained(variances: Tensor) -> Tensor:

@@ -47,11 +47,11 @@ class Moments(NamedTuple):
     centered: Tensor  # 0 where masked, and exactly 0 for equal values
     mean: Tensor
     squares: Tensor  # Σ m·centered²
-    count: Tensor  # Σ m
-    rounding: float  # how far that may be off, relative to its size
+    size: Tensor  # Σ m
+    rounding: float  # the relative error that it may have
 
     def var(self, correction: float) -> Tensor:
-        return divide_or_zero(self.squares, self.count - correction, self.rounding * correction)
+        return divide_or_zero(self.squares, self.size - correction, self.rounding * correction)
 
     def standardized(self, eps: float, correction: float) -> Tensor:
         var = torch.threshold(self.var(correction), 0, math.inf)  # sqrt has no slope at 0
@@ -113,7 +113,8 @@ class Mask:
         if self._keeps_all_of(x):
             return widen(x).mean(dim, keepdim)
         own = self._add_up(self.weigh(x), dim, keepdim), self._own_count(x, dim, keepdim)
-        return divide_or_zero(*sums_over_ranks(own, self.group))
+        total, count = sums_over_ranks(own, self.group)
+        return divide_or_zero(total, count)
 
     def means(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         """The mean of each of several metrics, in one pass and without a gradient."""
@@ -121,8 +122,8 @@ class Mask:
         each = Mask(self.keep_for(parts[0]), self.weight)
         rows = each.weigh(torch.stack(parts).detach()).reshape(len(parts), -1)
         own = rows.sum(1), self._own_count(parts[0], None, False)
-        means = divide_or_zero(*sums_over_ranks(own, self.group))
-        return dict(zip(named, means.unbind(), strict=True))
+        totals, count = sums_over_ranks(own, self.group)
+        return dict(zip(named, divide_or_zero(totals, count).unbind(), strict=True))
 
     def max(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The largest value that counts, or -inf; without a gradient."""

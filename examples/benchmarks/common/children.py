@@ -1,9 +1,12 @@
 """Programs that a benchmark starts, and that end when it does."""
 
 import asyncio
+import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from asyncio.subprocess import Process
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from subprocess import PIPE, CompletedProcess
 from typing import Any, NoReturn
@@ -11,17 +14,35 @@ from typing import Any, NoReturn
 import tyro
 
 
-async def run(command: Sequence[str], cwd: Path) -> CompletedProcess[str]:
-    """Like `subprocess.run`, with the output captured. Cancelling it ends the program."""
-    child = await asyncio.create_subprocess_exec(*command, cwd=cwd, stdout=PIPE, stderr=PIPE)
+@asynccontextmanager
+async def _started(command: Sequence[str], **options: Any) -> AsyncIterator[Process]:
+    """Leaving early, as on a cancellation, ends the program."""
+    child = await asyncio.create_subprocess_exec(*command, stdout=PIPE, **options)
     try:
-        output = await child.communicate()
+        yield child
     finally:
         if child.returncode is None:
             child.terminate()
             await child.wait()
-    stdout, stderr = (stream.decode(errors="replace") for stream in output)
+
+
+async def run(command: Sequence[str], cwd: Path) -> CompletedProcess[str]:
+    """Like `subprocess.run`, with the output captured."""
+    async with _started(command, cwd=cwd, stderr=PIPE) as child:
+        stdout, stderr = (stream.decode(errors="replace") for stream in await child.communicate())
     return CompletedProcess(command, child.returncode, stdout, stderr)
+
+
+async def run_aloud(command: Sequence[str], cwd: Path) -> CompletedProcess[str]:
+    """Pass the output on as it comes, and keep the standard output."""
+    # On a pipe, Python would hold its output back. The program's own children inherit this.
+    environment, stdout = os.environ | {"PYTHONUNBUFFERED": "1"}, b""
+    async with _started(command, cwd=cwd, env=environment) as child:
+        while chunk := await child.stdout.read(2**16):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.flush()
+            stdout += chunk
+        return CompletedProcess(command, await child.wait(), stdout.decode(errors="replace"))
 
 
 def in_parallel(works: Iterable[Callable[[], Awaitable[None]]], jobs: int) -> None:

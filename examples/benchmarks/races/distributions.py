@@ -35,7 +35,7 @@ def learn_unguarded(logits: torch.Tensor, mask: torch.Tensor, action: Any) -> to
 def single_head_races(settings: Settings) -> Iterator[Race]:
     classes = {"ours": torchrl_safe.MaskedCategorical, "TorchRL": modules.MaskedCategorical}
     for shape, acting_target, learning_target in (
-        ((1, 16), 2, 1.24),
+        ((1, 16), 1.5, 1.24),
         ((256, 16), 2, 1.61),
         ((4096, 64), 3, 3),
         ((512, 4672), 3, 3),

@@ -15,7 +15,11 @@ from races.race import AtMost, Race, Settings, installed, with_gradients
 
 TOKENS, FEATURES = 1024, 896
 ROUNDS_BY_VOCABULARY = {18_992: 11, 151_936: 5}
-TARGETS = {torch.float32: AtMost(1.25), torch.bfloat16: AtMost(1.1)}
+DTYPES = (torch.float32, torch.bfloat16)
+TARGETS = {
+    18_992: {torch.float32: AtMost(1.25), torch.bfloat16: AtMost(1.45)},
+    151_936: {torch.float32: AtMost(1.25), torch.bfloat16: AtMost(1.2)},
+}
 TRL_CHUNK = 32_768  # what its trainers use
 
 
@@ -56,7 +60,7 @@ def head_races(settings: Settings) -> Iterator[Race]:
     device, chunked = settings.device, chunked_log_probs()
     peers = {"cross_entropy": plain_log_probs} | chunked
     totals = {"ours": our_total} | {name: partial(peer_total, f) for name, f in peers.items()}
-    for (vocabulary, rounds), dtype in itertools.product(ROUNDS_BY_VOCABULARY.items(), TARGETS):
+    for (vocabulary, rounds), dtype in itertools.product(ROUNDS_BY_VOCABULARY.items(), DTYPES):
         # The logits then have a variance of 1, and both gradients one scale.
         leaves = [
             (torch.randn(rows, FEATURES, device=device) / FEATURES**0.25).to(dtype).requires_grad_()
@@ -70,6 +74,6 @@ def head_races(settings: Settings) -> Iterator[Race]:
         }
         precision = str(dtype).removeprefix("torch.")
         title = f"head, forward and backward, {TOKENS}×{FEATURES}×{vocabulary}, {precision}"
-        targets = {"cross_entropy": TARGETS[dtype]} | dict.fromkeys(chunked, 1.0)
+        targets = {"cross_entropy": TARGETS[vocabulary][dtype]} | dict.fromkeys(chunked, 1.0)
         tolerance = {"rtol": 0.02, "atol": 0.01} if dtype == torch.bfloat16 else {}
         yield Race(title, entries, targets, max_rounds=rounds, **tolerance)

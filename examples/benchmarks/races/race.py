@@ -27,6 +27,10 @@ class Settings:
     rounds: int = 21
     threads: int = torch.get_num_threads()
 
+    @property
+    def has_targets(self) -> bool:
+        return self.device == "cpu" and not self.compile
+
 
 @dataclass(frozen=True)
 class AtMost:
