@@ -23,6 +23,6 @@ setup(
         "llm": ["transformers", "tqdm", "tyro"],
         "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
         "test": [*EXAMPLES, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
-        "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "ruff"],
+        "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "peft", "ruff"],
     },
 )

@@ -183,6 +183,8 @@ def test_an_option_that_torchrl_drops_warns(option):
 def test_bad_inputs():
     with pytest.raises(TypeError, match="no argument"):
         safe.GRPOLoss(Actor(), kl_coeff=0.1)
+    with pytest.raises(TypeError, match="no `agent_keys`"):
+        safe.GRPOLoss(Actor(), agent_keys=["scores"])
     with pytest.raises(TypeError, match=r"`actor_network` must be .* found Linear"):
         safe.GRPOLoss(torch.nn.Linear(1, 1))(completions())
     with pytest.raises(KeyError, match="`ref_log_probs` entry"):

@@ -75,7 +75,8 @@ def test_grpo_has_stocks_objective_and_gradient(rollout, strategy):
     options = {"masking_strategy": strategy, "kl_to_ref_coeff": None}
     ours, theirs = (outputs(library, "GRPOLoss", *rollout, **options) for library in (safe, stock))
     assert_same(ours, theirs, skip=("clip_fraction", "kl_approx", "entropy"), tol=1e-5)
-    share = 4 / max(len(row[TOKENS]) for row in rollout[1].unbind(0))
+    left = {"as_padded_tensor": True, "padding_side": "left"}
+    share = rollout[1].get(ASSISTANT, **left).float().mean()
     assert ours["clip_fraction"] > 0
     for name in ("clip_fraction", "kl_approx"):
         close(ours[name] * share, theirs[name], 1e-5)

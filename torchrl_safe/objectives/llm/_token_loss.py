@@ -22,7 +22,6 @@ class TokenLoss(MaskOptions):
     """Comes before a loss module in the bases. A subclass writes `forward`."""
 
     _fill = "copy"
-    _fills = ("zeros", "copy")  # a flat batch of the tokens that count would lose their context
 
     def __init__(
         self,
@@ -32,6 +31,8 @@ class TokenLoss(MaskOptions):
         group: Group = None,
         **kwargs: Any,
     ) -> None:
+        if "agent_keys" in kwargs:
+            raise TypeError(f"{type(self).__name__} has no `agent_keys`, since it has no agents.")
         super().__init__(*args, loss_mask_key=loss_mask_key, fill=fill, group=group, **kwargs)
 
     def _actor_keys(self) -> list[NestedKey]:
