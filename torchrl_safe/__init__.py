@@ -4,7 +4,13 @@ from typing import TYPE_CHECKING
 
 from . import _format1  # noqa: F401 - lets older pickles load
 from .data import own_turns
-from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneHotCategorical
+from .distributions import (
+    MaskedCategorical,
+    MaskedDistribution,
+    MaskedMultiCategorical,
+    MaskedOneHotCategorical,
+    MaskedSubset,
+)
 from .functional import (
     aggregate,
     approx_kl,
@@ -77,8 +83,10 @@ __all__ = [
     "KLPENPPOLoss",
     "MAPPOLoss",
     "MaskedCategorical",
+    "MaskedDistribution",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
+    "MaskedSubset",
     "MultiAgentGAE",
     "PPOLoss",
     "QMixerLoss",

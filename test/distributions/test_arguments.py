@@ -10,7 +10,11 @@ import torchrl_safe as safe
 from support import masked_actor, state
 
 SINGLE = [safe.MaskedCategorical, safe.MaskedOneHotCategorical]
-EVERY = [*SINGLE, partial(safe.MaskedMultiCategorical, nvec=[1, 2])]
+EVERY = [
+    *SINGLE,
+    partial(safe.MaskedMultiCategorical, nvec=[1, 2]),
+    partial(safe.MaskedSubset, k=2),
+]
 
 pytestmark = pytest.mark.filterwarnings("error:`mask`")
 

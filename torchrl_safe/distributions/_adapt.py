@@ -11,13 +11,21 @@ from torchrl import modules
 
 from ..functional._mask import Mask
 from ._categorical import MaskedCategorical
+from ._multi_categorical import MaskedMultiCategorical
 from ._one_hot import MaskedOneHotCategorical
+from ._subset import MaskedSubset
+from ._switched import MaskedDistribution
 
 
 def as_masked(dist: Any) -> MaskedCategorical:
     """Rebuild anything that has `logits` over its legal actions, leaving its NaN behind."""
     if isinstance(dist, MaskedCategorical):
         return dist
+    if isinstance(dist, MaskedDistribution | MaskedMultiCategorical | MaskedSubset):
+        raise TypeError(
+            f"The actor gives a {type(dist).__name__}, but this loss sums over a Q-value for each "
+            "action. Use a PPO loss, or make each combination an action of a MaskedCategorical."
+        )
     if not isinstance(dist, modules.MaskedCategorical):
         return MaskedCategorical(dist.logits)
 

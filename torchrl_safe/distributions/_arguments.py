@@ -8,8 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from ..functional._checks import assert_async, check_broadcast, check_floating, check_integer
+from ..functional._checks import (
+    assert_async,
+    check_broadcast,
+    check_floating,
+    check_integer,
+    check_tensor,
+    sizes_clash,
+)
 from ..functional._logits import default_floor
 from ..functional._mask import Mask, as_bool
 
@@ -17,18 +25,19 @@ from ..functional._mask import Mask, as_bool
 OMITTED: Any = ...
 
 
-def given(*masks: Tensor | None) -> list[Tensor | None]:
-    """The arguments that can say what is legal, with None for those that were omitted."""
-    found = [None if mask is OMITTED else mask for mask in masks]
-    is_missing = all(mask is None for mask in found) and any(mask is None for mask in masks)
-    if is_missing and not torch.compiler.is_compiling():  # a warning would break the graph
+def given(mask: Any, indices: Any = OMITTED) -> tuple[Tensor | None, Tensor | None]:
+    """The arguments that can say what is legal, with None for one that was omitted."""
+    has_none = mask is None or indices is None
+    mask, indices = None if mask is OMITTED else mask, None if indices is OMITTED else indices
+    # A warning would break a compiled graph.
+    if has_none and mask is None and indices is None and not torch.compiler.is_compiling():
         warnings.warn(
             "`mask` (or `indices`) is None, so every action is legal. An actor passes None for an "
             "entry that the tensordict lacks: check the name in its `in_keys`. If nothing is "
             "masked, leave the argument out.",
             stacklevel=3,
         )
-    return found
+    return mask, indices
 
 
 def read_mask(mask: Tensor | None, shape: torch.Size, name: str = "logits") -> Tensor | None:
@@ -38,6 +47,17 @@ def read_mask(mask: Tensor | None, shape: torch.Size, name: str = "logits") -> T
     legal = as_bool(mask)
     check_broadcast("mask", mask, shape, f"`{name}`")
     return legal
+
+
+def check_parts(value: Tensor, dist: Distribution, part: str, remedy: str = "") -> None:
+    """Refuse an action that does not have one index for each of its parts."""
+    check_tensor("value", value)
+    batch, event = dist.batch_shape, dist.event_shape
+    if value.shape[-1:] != event or sizes_clash(value.shape[:-1][::-1], batch[::-1]):
+        raise ValueError(
+            f"`value` must hold one index for each {part}, in a shape that broadcasts with "
+            f"{(*batch, *event)}, found {tuple(value.shape)}.{remedy}"
+        )
 
 
 def logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, Tensor, torch.Size]:

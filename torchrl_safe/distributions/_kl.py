@@ -9,6 +9,7 @@ from torch.distributions import Categorical, register_kl
 from ..functional._logits import zero_at_or_below
 from ._adapt import as_masked
 from ._categorical import MaskedCategorical
+from ._subset import MaskedSubset
 
 
 @register_kl(MaskedCategorical, MaskedCategorical)
@@ -30,3 +31,9 @@ def masked_kl(left: Categorical, right: Categorical) -> Tensor:
     # Where p has no mass the gap is -inf, or large enough to overflow in the backward pass.
     gap = zero_at_or_below(p._log_probs - log_q, p.probs.detach(), 0)
     return (p.probs * gap).sum(-1)
+
+
+def subset_kl(p: MaskedSubset, q: MaskedSubset, value: Tensor) -> Tensor:
+    """The sum of each pick's KL, given the earlier picks of `value`: unbiased if `p` drew it."""
+    old, new = p._picks(value), q._picks(value)
+    return old.total(masked_kl(old.steps, new.steps), masked_kl(old.rest, new.rest))

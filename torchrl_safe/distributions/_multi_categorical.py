@@ -13,18 +13,19 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from .._public import public
-from ..functional._checks import assert_async, check_floating, check_tensor, sizes_clash
+from ..functional._checks import assert_async, check_floating
 from ..functional._logits import (
     VANISHING,
     at_least,
     best,
     default_floor,
     draw,
+    floored,
     legal_scores,
     zero_at_or_below,
 )
 from ..functional._mask import Mask, as_bool, widen
-from ._arguments import OMITTED, given, read_mask
+from ._arguments import OMITTED, check_parts, given, read_mask
 
 
 @public
@@ -66,6 +67,18 @@ class MaskedMultiCategorical(Distribution):
         self._log_probs = torch.cat([head.log_softmax(-1) for head in self._heads], -1)
         super().__init__(self.empty.shape, torch.Size([len(self.nvec)]), validate_args=False)
 
+    @property
+    def logits(self) -> Tensor:
+        """Each head's log-probs, raised to its floor, side by side."""
+        heads = self._log_probs.split(self.nvec, -1)
+        floors = map(default_floor, self.nvec)
+        return torch.cat([floored(*pair) for pair in zip(heads, floors, strict=True)], -1)
+
+    @property
+    def probs(self) -> Tensor:
+        """Each head's probabilities, side by side."""
+        return torch.cat([head.softmax(-1) for head in self._heads], -1)
+
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
         last = torch.tensor(self.nvec, device=self.empty.device) - 1
@@ -87,7 +100,8 @@ class MaskedMultiCategorical(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The sum over the heads that `value` uses. An illegal index adds its head's floor."""
-        self._check_action(value)
+        remedy = " In TorchRL, make the environment with `categorical_action_encoding=True`."
+        check_parts(value, self, "head", remedy)
         used = Mask(None if self._uses is None else _used_by(value[..., 0], self._uses))
         value = used.clear(value)
         log_probs = self._look_up(value.long())
@@ -142,17 +156,6 @@ class MaskedMultiCategorical(Distribution):
         means = torch.stack([head.sum(-1) for head in terms.split(self.nvec, -1)], -1)
         return (chances * means).sum(-1)
 
-    def _check_action(self, value: Tensor) -> None:
-        check_tensor("value", value)
-        if value.shape[-1:] != self._event_shape or sizes_clash(
-            value.shape[:-1][::-1], self._batch_shape[::-1]
-        ):
-            raise ValueError(
-                f"`value` must hold one index for each head, in a shape that broadcasts with "
-                f"{(*self._batch_shape, len(self.nvec))}, found {tuple(value.shape)}. In TorchRL, "
-                "make the environment with `categorical_action_encoding=True`."
-            )
-
 
 @register_kl(MaskedMultiCategorical, MaskedMultiCategorical)
 def multi_kl(p: MaskedMultiCategorical, q: MaskedMultiCategorical) -> Tensor:
@@ -182,7 +185,7 @@ def _used_by(choice: Tensor, uses: Tensor) -> Tensor:
 def _without_unreachable_nan(scores: Tensor, nvec: tuple[int, ...], uses: Tensor) -> Tensor:
     """A head that no legal choice uses is masked, but its weight of 0 would not stop a NaN."""
     choices, _ = legal_scores(scores[..., : nvec[0]].detach(), None)
-    reachable = (~choices.isneginf().unsqueeze(-1) & uses).any(-2).split(1, -1)
+    reachable = ((choices != -math.inf).unsqueeze(-1) & uses).any(-2).split(1, -1)
     counts = [head.expand(*head.shape[:-1], n) for head, n in zip(reachable, nvec, strict=True)]
     return Mask(torch.cat(counts, -1) | (scores < math.inf)).clear(scores)
 

@@ -12,7 +12,7 @@ from torchrl import modules
 from torchrl.modules.distributions import ReparamGradientStrategy
 
 from .._public import public
-from ..functional._logits import best
+from ..functional._logits import best, perturbed
 from ._arguments import OMITTED
 from ._categorical import MaskedCategorical
 
@@ -70,8 +70,7 @@ class MaskedOneHotCategorical(MaskedCategorical, modules.MaskedOneHotCategorical
         if self.grad_method is ReparamGradientStrategy.PassThrough or self.temperature == 0:
             hard, soft = self.sample(shape), self._spread(self.probs)
         else:
-            noisy = self._log_probs + _gumbel(shape + self.param_shape, self._scores)
-            soft = self._spread(noisy.softmax(-1))
+            soft = self._spread(perturbed(self._log_probs, shape).softmax(-1))
             hard = self._encode(best(soft))
         return (hard + (soft - soft.detach())).to(self._input_dtype)
 
@@ -93,9 +92,3 @@ class MaskedOneHotCategorical(MaskedCategorical, modules.MaskedOneHotCategorical
                 f"{tuple(value.shape)}. Indices need MaskedCategorical."
             )
         return (value.byte() if value.dtype == torch.bool else value).argmax(-1)
-
-
-def _gumbel(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Finite Gumbel noise: an infinite draw would lift an illegal action's -inf to NaN."""
-    uniform = torch.rand(shape, dtype=like.dtype, device=like.device)
-    return -(-uniform.clamp_min(torch.finfo(like.dtype).tiny).log()).log()

@@ -38,6 +38,11 @@ def temperature_divisor(temperature: float) -> float:
     return temperature or 1.0
 
 
+def is_exporting() -> bool:
+    """Whether a graph is being recorded for another runtime, which has only plain operations."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
 def zero_at_or_below(x: Tensor, gate: Tensor, level: float) -> Tensor:
     """`where(gate <= level, 0, x)`, through ReLU's backward kernel.
 
@@ -54,13 +59,16 @@ def at_least(x: Tensor, level: float) -> Tensor:
 
 def floored(log_probs: Tensor, floor: float) -> Tensor:
     """Raise the values alone: without its gradient, a confident mistake could not be corrected."""
+    if is_exporting():
+        return log_probs.clamp_min(floor)
     finite = torch.threshold(log_probs, -math.inf, floor)  # -inf − -inf would be NaN
     return at_least(finite.detach(), floor) + (finite - finite.detach())
 
 
 def _is_large_on_cpu(x: Tensor, entries: int) -> bool:
     # A compiler chooses its own kernels, and a look at the size would tie its graph to that size.
-    return not torch.compiler.is_compiling() and x.numel() > entries and x.is_cpu
+    is_large = not torch.compiler.is_compiling() and x.numel() > entries and x.is_cpu
+    return is_large and not torch.jit.is_tracing()
 
 
 def as_number(flags: Tensor) -> Tensor:
@@ -79,6 +87,10 @@ def legal_scores(logits: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
         penalty = as_number(legal).to(logits.dtype)
         torch.threshold_(penalty.sub_(1), -1, -math.inf)  # 0 if legal, or else -inf
         scores = zero_at_or_below(logits, penalty, -math.inf).add_(penalty)
+    if torch.jit.is_tracing():  # a trace would lose the write through a view, below
+        empty = scores.amax(-1, True) == -math.inf
+        is_first = torch.arange(scores.shape[-1], device=scores.device) == 0
+        return scores.masked_fill(empty & is_first, 0), empty.squeeze(-1)
     # Autograd need not know: a softmax over one action passes no gradient back.
     values = scores.detach() if scores.requires_grad else scores
     empty = values.amax(-1).isneginf()
@@ -99,8 +111,34 @@ def best(scores: Tensor, actions: Tensor | None = None) -> Tensor:
     return (index if actions is None else actions.gather(-1, index)).squeeze(-1)
 
 
+def ranked(scores: Tensor, k: int, break_ties: bool = False) -> Tensor:
+    """The indices of each row's `k` largest scores, in order; on request, the first in a tie."""
+    scores = scores.detach()
+    assert_async(scores.amax(-1) < math.inf, _UNDRAWABLE)
+    if not break_ties:
+        return scores.topk(k).indices
+    if not is_exporting():
+        return scores.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
+    found = []
+    for _ in range(k):  # ONNX has no stable sort
+        found.append(scores.argmax(-1, True))
+        scores = scores.scatter(-1, found[-1], -math.inf)
+    return torch.cat(found, -1)
+
+
+def perturbed(log_probs: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`[*shape, ...]` log-probs plus Gumbel noise, whose largest entry is a sample."""
+    log_probs, limits = log_probs.expand(*shape, *log_probs.shape), torch.finfo(log_probs.dtype)
+    # Infinite noise would lift an illegal action's -inf to NaN.
+    uniform = torch.rand_like(log_probs).clamp(limits.tiny, 1 - limits.eps / 2)
+    return log_probs - (-uniform.log()).log()
+
+
 def draw(scores: Tensor, shape: tuple[int, ...], actions: Tensor | None) -> Tensor:
     """Sample `[*shape, ...]` indices, or the entries of `actions` at them."""
+    if is_exporting():
+        noisy = perturbed(scores.detach().log_softmax(-1), shape)
+        return best(noisy, None if actions is None else actions.expand_as(noisy))
     rows, count = scores if scores.ndim <= 2 else scores.flatten(0, -2), math.prod(shape)
     if not _is_large_on_cpu(rows, _TILE):
         drawn = _draw_at_least(count, rows)

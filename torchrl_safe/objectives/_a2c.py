@@ -25,19 +25,20 @@ class A2CLoss(ActorCritic, objectives.A2CLoss):
         """The losses and metrics of TorchRL's class, over the positions that count."""
         data = self._with_advantage(tensordict)
         keys, valid = self.tensor_keys, self._validity(data)
-        dist = self._distribution(valid.inputs(data, self.actor_network), self.actor_network_params)
-        batch = data.batch_size if isinstance(dist, CompositeDistribution) else dist.batch_shape
-        policy = Policy(dist, keys.action, valid, len(batch))
+        inputs, advantage = valid.inputs(data, self.actor_network), data.get(keys.advantage)
+        dist = self._distribution(inputs, self.actor_network_params, valid)
+        # Several heads are summed down to the advantage's shape, as in PPO.
+        rows = advantage.shape[:-1] if isinstance(dist, CompositeDistribution) else dist.batch_shape
+        policy = Policy(dist, keys.action, valid, len(rows))
         acting, log_prob = policy.acting, widen(policy.log_prob(data))
 
-        advantage = data.get(keys.advantage)
         check_advantage(advantage, log_prob, data.batch_dims)
         advantage = pad_right(acting.clear(advantage), log_prob.ndim + 1)
         if self.advantage_norm is not None:
             advantage = advantage / self.advantage_norm.scale()
         out = {"loss_objective": self._reduced(-log_prob.unsqueeze(-1) * advantage, acting)}
         if self.entropy_bonus:
-            entropy = policy.entropy(self.samples_mc_entropy)[0].unsqueeze(-1)
+            entropy = policy.entropy(data, self.samples_mc_entropy)[0].unsqueeze(-1)
             out["entropy"] = acting.mean(entropy.detach())
             out["loss_entropy"] = self._reduced(-self.entropy_coeff * entropy, acting)
         if self.critic_coeff is not None:

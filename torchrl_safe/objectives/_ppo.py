@@ -27,7 +27,8 @@ from ..functional._surrogates import (
     trust_region,
 )
 from ._shared.actor_critic import ActorCritic, check_advantage
-from ._shared.policy import Policy, suffixed
+from ._shared.chain import Chain
+from ._shared.policy import Policy, samplers, suffixed
 from ._shared.signatures import drop_in
 
 
@@ -84,7 +85,7 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         losses = {"loss_objective": (-gain, acting)}
         to_average["kl_approx"] = -update.log_ratio.detach()
         if self.entropy_bonus:
-            entropy, each = update.policy.entropy(self.samples_mc_entropy)
+            entropy, each = update.policy.entropy(update.stored, self.samples_mc_entropy)
             to_average["entropy"] = entropy = entropy.unsqueeze(-1)
             if each is not None:
                 out["composite_entropy"] = each.detach().unsqueeze(-1)
@@ -119,8 +120,9 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         valid, advantage = self._validity(data), data.get(self.tensor_keys.advantage)
         current = valid.inputs(data, self.actor_network)
         untouched = current.copy() if self.delay_actor else current
-        policy = self._policy(self._distribution(current, self.actor_network_params), data, valid)
-        delayed = self._delayed_distribution(untouched)
+        dist = self._distribution(current, self.actor_network_params, valid)
+        policy = self._policy(dist, data, valid)
+        delayed = self._delayed_distribution(untouched, valid)
         proximal = None if delayed is None else self._policy(delayed, data, valid)
 
         log_prob = widen(policy.log_prob(data))
@@ -140,11 +142,11 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         advantage = pad_right(self._normalized(advantage, policy.acting, data), log_ratio.ndim)
         return _Update(policy, proximal, advantage, log_ratio, log_weight, valid, stored, current)
 
-    def _delayed_distribution(self, inputs: TensorDictBase) -> Any:
+    def _delayed_distribution(self, inputs: TensorDictBase, valid: Validity) -> Any:
         if not self.delay_actor:
             return None
         with torch.no_grad():
-            return self._distribution(inputs.copy(), self.target_actor_network_params)
+            return self._distribution(inputs.copy(), self.target_actor_network_params, valid)
 
     def _policy(self, dist: Any, data: TensorDictBase, valid: Validity) -> Policy:
         stored = [require(data, key, "sample_log_prob") for key in self._log_prob_keys()]
@@ -232,20 +234,28 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
     positions that count.
     """
 
+    def _set_in_keys(self) -> None:
+        """TorchRL's own refuses an actor with more than one head."""
+        objectives.PPOLoss._set_in_keys(self)
+        heads = samplers(self.actor_network)
+        self.in_keys = list({*self.in_keys, *(key for head in heads for key in head.in_keys)})
+
     def _prepare(self, stored: TensorDictBase) -> _Update:
         """TorchRL runs the actors again for the KL, which matters under dropout or BatchNorm."""
         if not self._may_vary(self.actor_network):
             return super()._prepare(stored)
-        inputs = self._validity(stored).inputs(stored, self.actor_network)
-        old = self._delayed_distribution(inputs)
+        valid = self._validity(stored)
+        inputs = valid.inputs(stored, self.actor_network)
+        old = self._delayed_distribution(inputs, valid)
         update = super()._prepare(stored)
-        new = self._distribution(inputs, self.actor_network_params)
+        new = self._distribution(inputs, self.actor_network_params, valid)
         policy = partial(self._policy, data=update.current, valid=update.valid)
         return update._replace(rerun=policy(new), proximal=None if old is None else policy(old))
 
     def _surrogate(self, update: _Update) -> _Surrogate:
         old = update.proximal or self._stored_policy(update)
-        kl = (update.rerun or update.policy).kl_from(old, self.samples_mc_kl).unsqueeze(-1)
+        new = update.rerun or update.policy
+        kl = new.kl_from(old, update.stored, self.samples_mc_kl).unsqueeze(-1)
         fixed, beta = kl.detach(), self.beta.clone()
         adapted = adapted_kl_coefficient(
             beta, fixed, update.policy.acting, self.dtarg, self.increment, self.decrement
@@ -258,14 +268,15 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
 
     def _stored_policy(self, update: _Update) -> Policy:
         """The collector's distribution. Padding gets the new parameters: a scale can't be 0."""
-        keys = self.actor_network.dist_params_keys
+        actor = Chain.of(self.actor_network, self.tensor_keys.action) or self.actor_network
+        keys = actor.dist_params_keys
         for key in keys:
             remedy = "Keep what the actor wrote at collection."
             require(update.stored, key, "distribution parameter", remedy)
         old = update.stored.select(*keys).contiguous().clone()
         for leaf in leaves(old):
             leaf.replace(update.valid.clear(leaf.tensor, update.current.get(leaf.key).detach()))
-        dist = self.actor_network.build_dist_from_params(old)
+        dist = actor.build_dist_from_params(old)
         return self._policy(dist, update.current, update.valid)
 
 

@@ -11,7 +11,7 @@ import torchrl_safe
 from common.workloads import ACTIONS, random_mask
 from races.race import Race, Settings, installed, maybe_compile, with_gradients
 from races.tokens import plain_scores, score_total
-from torchrl_safe import MaskedMultiCategorical
+from torchrl_safe import MaskedCategorical, MaskedMultiCategorical, MaskedSubset
 
 NVEC = [6, 4, 4, 4, 4, 7, 49]
 
@@ -83,6 +83,27 @@ def several_head_races(settings: Settings) -> Iterator[Race]:
     yield Race(title, entries, {"sb3-contrib": 2})
 
 
+def subset_races(settings: Settings) -> Iterator[Race]:
+    def at_once(logits: torch.Tensor, mask: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return MaskedSubset(logits, k=action.shape[-1], mask=mask).log_prob(action).mean()
+
+    def in_turn(logits: torch.Tensor, mask: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        log_probs = []
+        for pick in action.unbind(-1):
+            log_probs.append(MaskedCategorical(logits, mask=mask).log_prob(pick))
+            mask = mask.scatter(-1, pick.unsqueeze(-1), False)
+        return sum(log_probs).mean()
+
+    mask = random_mask(256, 1000).to(settings.device)
+    leaf = torch.randn(mask.shape, device=settings.device, requires_grad=True)
+    action, loop, entries = MaskedSubset(leaf, k=16, mask=mask).sample(), "a loop over ours", {}
+    for name, score in {"ours": at_once, loop: in_turn}.items():
+        forward = partial(maybe_compile(score, settings, name), leaf, mask, action)
+        entries[name] = partial(with_gradients, forward, leaf)
+    yield Race("build, log-prob, backward, 256 rows of 16 picks from 1000", entries, {loop: 3})
+
+
 def distribution_races(settings: Settings) -> Iterator[Race]:
     yield from single_head_races(settings)
     yield from several_head_races(settings)
+    yield from subset_races(settings)

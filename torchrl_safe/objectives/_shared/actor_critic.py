@@ -47,8 +47,9 @@ class ActorCritic(MaskedLoss):
             _update_norm(self.advantage_norm, data.get(keys.value_target), self._validity(data))
         return data
 
-    def _distribution(self, inputs: TensorDictBase, params: Any) -> Any:
-        return distribution(self.actor_network, params, inputs, self._action_mask_keys)
+    def _distribution(self, inputs: TensorDictBase, params: Any, valid: Validity) -> Any:
+        scored = self.tensor_keys.action, valid
+        return distribution(self.actor_network, params, inputs, self._action_mask_keys, scored)
 
     def _fit_critic(
         self, inputs: TensorDictBase, valid: Validity
