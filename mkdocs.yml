@@ -5,6 +5,7 @@ nav:
   - Trainers: trainers.md
   - Examples: examples.md
   - Games: games.md
+  - Actions of several parts: actions.md
   - Multi-agent: multi-agent.md
   - Language models:
       - Training with GRPO: language-models.md
@@ -12,6 +13,7 @@ nav:
       - Packed rows, tools and samplers: llm-rollouts.md
       - Fine-tuning and DPO: llm-fine-tuning.md
       - Large models and many processes: llm-scale.md
+  - Deployment: deployment.md
   - The leak audit: audit.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md

@@ -11,6 +11,7 @@ from torch import nn
 
 from shared.checkpoints import load_weights
 from shared.envs import GymBatch, greedy_return
+from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
@@ -18,7 +19,7 @@ from shared.spaces import NOWHERE
 
 
 @dataclass(kw_only=True)
-class Settings(OffPolicySettings):
+class Settings(OffPolicySettings, Exportable):
     env: str = "Taxi-v4"
     frames: int = 56_000
     envs: int = 16
@@ -88,6 +89,7 @@ def main(settings: Settings, rl: Any) -> None:
         random_frames = settings.random_frames if env.spaces.mask_source == NOWHERE else 0
         report = Report("sac", settings)
         train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
+    export(actor, env, settings.export)
     print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
 
 

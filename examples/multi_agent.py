@@ -11,13 +11,14 @@ from torchrl.modules import MLP, QMixer, QValueModule
 
 from shared.checkpoints import load_weights
 from shared.envs import ForagingBatch, mean_return
+from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor
 from shared.run import Report, library, parse
 
 
 @dataclass(kw_only=True)
-class Settings(OnPolicySettings, OffPolicySettings):
+class Settings(OnPolicySettings, OffPolicySettings, Exportable):
     algorithm: Literal["mappo", "masac", "qmix"] = "mappo"
     env: str = "Foraging-5x5-2p-1f-v3"
     frames: int = 48_000
@@ -126,6 +127,7 @@ def main(settings: Settings, rl: Any) -> None:
     else:
         report = Report(settings.algorithm, settings)
         train_off_policy(env, actor, loss, settings, report, share_with_agents)
+    export(actor, env, settings.export)
 
     def play_at_random(state: TensorDictBase) -> TensorDictBase:
         mask = state["agents", "action_mask"]

@@ -10,13 +10,14 @@ from torch import nn
 
 from shared.checkpoints import load_weights
 from shared.envs import GymBatch, greedy_return
+from shared.export import Exportable, export
 from shared.loops import OnPolicySettings, train_on_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
 
 
 @dataclass(kw_only=True)
-class Settings(OnPolicySettings):
+class Settings(OnPolicySettings, Exportable):
     env: str = "Taxi-v4"
     frames: int = 200_000
     envs: int = 32
@@ -73,6 +74,7 @@ def main(settings: Settings, rl: Any) -> None:
         load_weights(loss, settings.evaluate)
     else:
         train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings))
+    export(actor, env, settings.export)
     print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
 
 

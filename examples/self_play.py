@@ -10,6 +10,7 @@ from torch import nn
 
 from shared.checkpoints import load_weights
 from shared.envs import episode_returns
+from shared.export import Exportable, export
 from shared.games import SEATS, BoardGames
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor, network
@@ -18,7 +19,7 @@ from torchrl_safe import own_turns
 
 
 @dataclass(kw_only=True)
-class Settings(OnPolicySettings, OffPolicySettings):
+class Settings(OnPolicySettings, OffPolicySettings, Exportable):
     algorithm: Literal["ppo", "sac"] = "ppo"
     env: Literal["tictactoe", "connect_four"] = "tictactoe"
     frames: int = 240_000
@@ -96,6 +97,7 @@ def main(settings: Settings, rl: Any) -> None:
         train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings), by_seat)
     else:
         train_off_policy(env, actor, loss, settings, Report("sac", settings), by_seat)
+    export(actor, env, settings.export)
 
     for seat, name in enumerate(("first", "second")):
         results = against_random(settings, actor, seat)

@@ -30,6 +30,10 @@ RANGES = {
     "envs": COUNT,
     "epochs": COUNT,
     "features": COUNT,
+    "export": (
+        "a .onnx or .pt2 file in a folder that exists",
+        lambda path: path.suffix in (".onnx", ".pt2") and path.parent.is_dir(),
+    ),
     "frames": COUNT,
     "frames_per_batch": COUNT,
     "gae_lambda": SHARE,
@@ -37,7 +41,9 @@ RANGES = {
     "gamma": SHARE,
     "hidden": ("sizes of 1 or more", lambda sizes: all(size >= 1 for size in sizes)),
     "logged_frames": COUNT,
+    "jobs": COUNT,
     "lr": NON_NEGATIVE,
+    "machines": COUNT,
     "max_grad_norm": ("above 0", lambda x: x > 0),
     "n_steps": COUNT,
     "neg_inf": ("below 0", lambda x: x < 0),
@@ -50,6 +56,7 @@ RANGES = {
     "target_entropy_weight": SHARE,
     "threads": COUNT,
     "updates_per_batch": COUNT,
+    "width": COUNT,
 }
 
 

@@ -39,7 +39,7 @@ PACKAGES = (
     "vmas",
 )
 # Settings that are not taken over from a saved run, and those that may change when it resumes.
-PATHS, PLACE = ("out", "overwrite", "resume", "evaluate"), ("device", "threads")
+PATHS, PLACE = ("out", "overwrite", "resume", "evaluate", "export"), ("device", "threads")
 ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every")
 
 
@@ -97,7 +97,7 @@ def _with_saved_defaults(given: Settings) -> Settings:
         saved = checkpoints.read_state(given.resume)["settings"]
     else:
         saved = checkpoints.settings_beside(given.evaluate)
-    if foreign := sorted(saved.keys() - vars(given).keys()):
+    if foreign := sorted(saved.keys() - {*vars(given), *PATHS}):
         sys.exit(f"{given.resume or given.evaluate} is another script's run: it has {foreign}.")
     saved = {
         name: tuple(value) if isinstance(value, list) else value
@@ -208,7 +208,7 @@ class Report:
 
     def end_batch(self, loss: torch.nn.Module, metrics: TensorDictBase | None) -> None:
         """Log what the loss gave in the last update, and write a checkpoint if one is due."""
-        for name, value in ({} if metrics is None else metrics).items():
+        for name, value in ({} if metrics is None else metrics.flatten_keys("/")).items():
             self.logger.log_scalar(name, value.detach().float().mean().item(), self.frames)
         if self.frames - self.last_checkpoint >= self.settings["checkpoint_every"]:
             self._checkpoint(loss)
