@@ -6,6 +6,8 @@ nav:
   - Examples: examples.md
   - Games: games.md
   - Actions of several parts: actions.md
+  - Offline RL: offline.md
+  - Recurrent agents: recurrent.md
   - Multi-agent: multi-agent.md
   - Language models:
       - Training with GRPO: language-models.md

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import _format1  # noqa: F401 - lets older pickles load
-from .data import own_turns
+from .data import MultiStep, MultiStepTransform, own_turns
 from .distributions import (
     MaskedCategorical,
     MaskedDistribution,
@@ -23,12 +23,22 @@ from .functional import (
     token_log_probs,
     token_log_probs_from_hidden,
 )
-from .modules import EGreedyModule
+from .modules import (
+    DistributionalQValueActor,
+    DistributionalQValueModule,
+    EGreedyModule,
+    QValueActor,
+    QValueModule,
+)
 from .objectives import (
     GAE,
     A2CLoss,
+    BCLoss,
     ClipPPOLoss,
+    DiscreteCQLLoss,
+    DiscreteIQLLoss,
     DiscreteSACLoss,
+    DistributionalDQNLoss,
     DQNLoss,
     IPPOLoss,
     KLPENPPOLoss,
@@ -40,6 +50,7 @@ from .objectives import (
     TD1Estimator,
     TDLambdaEstimator,
     TokenPPOLoss,
+    VTrace,
 )
 
 if TYPE_CHECKING:
@@ -69,12 +80,18 @@ __all__ = [
     "DAPO",
     "GAE",
     "A2CLoss",
+    "BCLoss",
     "CQLLoss",
     "ClipPPOLoss",
     "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DiscreteCQLLoss",
+    "DiscreteIQLLoss",
     "DiscreteSACLoss",
+    "DistributionalDQNLoss",
+    "DistributionalQValueActor",
+    "DistributionalQValueModule",
     "EGreedyModule",
     "GAILLoss",
     "GRPOLoss",
@@ -88,8 +105,12 @@ __all__ = [
     "MaskedOneHotCategorical",
     "MaskedSubset",
     "MultiAgentGAE",
+    "MultiStep",
+    "MultiStepTransform",
     "PPOLoss",
     "QMixerLoss",
+    "QValueActor",
+    "QValueModule",
     "REDQLoss",
     "RNDLoss",
     "ReinforceLoss",
@@ -102,6 +123,7 @@ __all__ = [
     "TDLambdaEstimator",
     "TQCLoss",
     "TokenPPOLoss",
+    "VTrace",
     "aggregate",
     "approx_kl",
     "group_advantages",

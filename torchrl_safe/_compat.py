@@ -20,6 +20,8 @@ VERSION = tuple(int(part) for part in torchrl.__version__.split(".")[:2])
 
 REPORTS_RATIOS = VERSION >= (0, 12)
 REDUCES_ESS = VERSION < (0, 13)
+# Before, only ("next", "truncated") tells a `SliceSampler`'s slices apart.
+SLICES_HAVE_IS_INIT = VERSION >= (0, 13)
 # From here on, TorchRL's losses take their means under `loss_mask_key`.
 REDUCES_UNDER_A_MASK = VERSION >= (0, 14)
 # With a "shifted_valid" entry, these versions divide by the biased standard deviation.
@@ -44,6 +46,7 @@ def _since(minor: int, module: Any, name: str, base: type) -> Any:
 MAPPOLoss: Any = _since(13, multiagent, "MAPPOLoss", objectives.ClipPPOLoss)
 IPPOLoss: Any = _since(13, multiagent, "IPPOLoss", MAPPOLoss)
 MultiAgentGAE: Any = _since(13, value, "MultiAgentGAE", value.GAE)
+BCLoss: Any = _since(13, objectives, "BCLoss", objectives.LossModule)
 TQCLoss: Any = _since(14, objectives, "TQCLoss", objectives.SACLoss)
 RNDLoss: Any = _since(14, objectives, "RNDLoss", objectives.LossModule)
 

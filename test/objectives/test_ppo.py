@@ -244,19 +244,14 @@ def test_built_in_estimators(name, estimator):
         assert_no_leak(ours, masked, "valid")
 
 
-@pytest.mark.parametrize("kind", ["instance", "VTrace"])
-def test_an_estimator_that_is_not_ours_gets_cleared_data(kind):
+def test_an_estimator_that_is_not_ours_gets_cleared_data():
     ours, theirs = pair()
     for loss in (ours, theirs):
-        if kind == "VTrace":
-            loss.make_value_estimator(ValueEstimators.VTrace)
-        else:
-            loss.make_value_estimator(
-                stock.GAE(gamma=0.9, lmbda=0.8, value_network=loss.critic_network)
-            )
+        loss.make_value_estimator(
+            stock.GAE(gamma=0.9, lmbda=0.8, value_network=loss.critic_network)
+        )
     data = batch(ours.actor_network).exclude("advantage", "value_target", "state_value")
-    # Before 0.14, V-trace runs on past a truncation, so the last valid step must terminate.
-    data["next", "done"][4] = data["next", "terminated"][4] = VERSION < 14 and kind == "VTrace"
+    data["next", "done"][4] = data["next", "terminated"][4] = False
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
     assert_no_leak(ours, padded(data, KEEP), MASK)
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
-from torch import Tensor, nn
+from torch import Tensor
 
+from .. import _compat
 from ..functional._mask import Mask, as_bool
 from ._alignment import (
     any_within,
@@ -26,6 +27,7 @@ from ._alignment import (
 from ._entries import Leaf, leaves
 from ._keys import path, require
 from ._ownership import Ownership
+from ._recurrence import STEPS, restart, restart_next, run_along_time
 from ._stand_ins import filled, made_finite, made_in_range
 
 
@@ -141,6 +143,8 @@ class Validity(Mask):
     ) -> TensorDictBase:
         """A shallow copy of `data`, with what `networks` read (or `keys`) filled where masked."""
         inputs = data.copy()
+        if not _compat.SLICES_HAVE_IS_INIT and run_along_time(networks):
+            self.restart_after_truncations(inputs)
         if self.keep is None:
             return inputs
         for leaf in leaves(inputs, _in_keys(networks) if keys is None else keys):
@@ -168,6 +172,8 @@ class Validity(Mask):
         `networks` read, or to `entries`.
         """
         inputs = self.inputs(require(data, "next", "next", "Pass whole transitions."), *networks)
+        if data.get("is_init", None) is not None and run_along_time(networks):
+            restart_next(inputs, self.inputs(data, *networks, keys=["is_init", STEPS]))
         continuing = self.continuing(data, keys)
         for leaf in leaves(inputs, _in_keys(networks) if entries is None else entries):
             x, keep = leaf.tensor, continuing.keep_for_leaf(leaf, data.batch_dims)
@@ -176,6 +182,10 @@ class Validity(Mask):
             elif clamp_indices and x.dtype not in (torch.bool, torch.uint8):
                 leaf.replace(by_row(partial(made_in_range, known=self._now(data, leaf)), x, keep))
         return inputs
+
+    def restart_after_truncations(self, data: TensorDictBase) -> None:
+        if data.batch_dims and (truncated := data.get(("next", "truncated"), None)) is not None:
+            restart(data, previous(self.clear(truncated) != 0, data.batch_dims - 1))
 
     def make_finite(self, inputs: TensorDictBase, network: Any) -> None:
         """Replace NaN and ±inf, and nothing else, in the masked rows of what `network` reads."""
@@ -205,11 +215,3 @@ class Validity(Mask):
 
 def _in_keys(networks: Iterable[Any]) -> list[NestedKey]:
     return [key for network in networks if network is not None for key in network.in_keys]
-
-
-def run_along_time(networks: Iterable[nn.Module | None]) -> bool:
-    """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
-    modules = [
-        module for network in networks if network is not None for module in network.modules()
-    ]
-    return any(getattr(module, "recurrent_mode", False) for module in modules)

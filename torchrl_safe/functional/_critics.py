@@ -101,6 +101,6 @@ def chosen_value(
     index = action.clamp(0, size - 1)
     has_value = index == action
     if legal is not None:
-        has_value = has_value & legal.expand_as(q).gather(-1, index)
+        has_value = has_value & legal.expand(*batch, size).gather(-1, index)
     assert_async(acting.clear(has_value, True), _NO_VALUE)
     return q.gather(-1, acting.clear(index).expand(*q.shape[:-1], 1)).squeeze(-1)

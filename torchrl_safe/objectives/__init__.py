@@ -1,6 +1,9 @@
 """Loss modules and advantage estimators on tensordicts."""
 
 from ._a2c import A2CLoss
+from ._bc import BCLoss
+from ._c51 import DistributionalDQNLoss
+from ._cql import DiscreteCQLLoss
 from ._dqn import DQNLoss
 from ._drop_ins import (
     CQLLoss,
@@ -16,22 +19,27 @@ from ._drop_ins import (
     TD3Loss,
     TQCLoss,
 )
+from ._iql import DiscreteIQLLoss
 from ._masked import masked
 from ._ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
 from ._qmix import QMixerLoss
 from ._sac import DiscreteSACLoss
 from .llm import TokenPPOLoss
-from .value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+from .value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 __all__ = [
     "GAE",
     "A2CLoss",
+    "BCLoss",
     "CQLLoss",
     "ClipPPOLoss",
     "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DiscreteCQLLoss",
+    "DiscreteIQLLoss",
     "DiscreteSACLoss",
+    "DistributionalDQNLoss",
     "GAILLoss",
     "IPPOLoss",
     "IQLLoss",
@@ -51,5 +59,6 @@ __all__ = [
     "TDLambdaEstimator",
     "TQCLoss",
     "TokenPPOLoss",
+    "VTrace",
     "masked",
 ]

@@ -38,7 +38,7 @@ class DQNLoss(QLearning, objectives.DQNLoss):
         return self._td_loss(tensordict, chosen, next_value, q.acting)
 
     def _next_value(self, evaluate: QFunction, current: TensorDictBase, valid: Validity) -> Tensor:
-        """From `current`, since a recurrent network has written its next state there."""
+        """From `current`, since a network with a memory may have written its next state there."""
         keys, targets = self.tensor_keys, self.target_value_network_params
         later = valid.next_inputs(current, keys, self.value_network)
         if not self.double_dqn:

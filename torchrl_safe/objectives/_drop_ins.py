@@ -11,6 +11,7 @@ from torchrl import objectives
 
 from .. import _compat
 from ..data._keys import path
+from ..data._recurrence import stored_next
 from ..data._validity import Validity
 from ..functional._mask import Mask
 from ._masked import Masked
@@ -126,12 +127,29 @@ class CQLLoss(TorchRLLoss, objectives.CQLLoss):
 
     _ensemble_outputs = ("td_error",)
 
+    def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The conservative term alone."""
+        if self._is_recurrent():
+            raise ValueError(
+                "CQLLoss repeats each step for its sampled actions, and a recurrent module would "
+                "take the repeats for further steps. Run that module before the loss, and give the "
+                "loss networks that read its features."
+            )
+        return super().cql_loss(tensordict)
+
 
 @drop_in
 class IQLLoss(TorchRLLoss, objectives.IQLLoss):
     """TorchRL's `IQLLoss` (implicit Q-learning) for continuous actions, `masked`."""
 
     _ensemble_outputs = ("td_error",)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actor's loss alone."""
+        stored = stored_next(tensordict, self.actor_network)
+        result = super().actor_loss(tensordict)
+        tensordict.update(stored)
+        return result
 
 
 @drop_in

@@ -7,9 +7,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
+from torchrl.modules import recurrent_mode
 from torchrl.objectives import LossModule
 
+from ..data._recurrence import restart_next
+from ..data._validity import Validity
 from ._shared.covering import Covering
 from ._shared.mask_options import MaskKey, MaskOptions
 from ._shared.masked_loss import MaskedLoss
@@ -121,6 +125,13 @@ class _Function(Covering):
     def _call_without_batch(self, call: Any) -> Any:
         found = [type(x).__name__ for x in (*call.args, *call.kwargs.values())]
         raise TypeError(f"{self._title()} needs a tensordict among its arguments, found {found}.")
+
+    def _prepared(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
+        inputs = super()._prepared(data, valid)
+        if recurrent_mode() and inputs.get("next", None) is not None:
+            valid.restart_after_truncations(inputs)
+            restart_next(inputs.get("next"), inputs)
+        return inputs
 
     def _is_recurrent(self) -> bool:
         return True  # its networks are out of sight

@@ -13,6 +13,7 @@ from torchrl import objectives
 
 from ..data._entries import leaves
 from ..data._keys import require
+from ..data._recurrence import under_vmap
 from ..data._validity import Validity
 from ..distributions import MaskedCategorical, MaskedMultiCategorical
 from ..distributions._adapt import as_masked, check_legal, validates
@@ -182,7 +183,8 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         perceptron = Perceptron.of(network, key)
         q = None if perceptron is None else perceptron.run(params, inputs)
         if q is None:
-            outputs = self._vmap_qnetworkN0(inputs.select(*network.in_keys, strict=False), params)
+            inputs = inputs.select(*network.in_keys, strict=False)
+            outputs = under_vmap([network], self._vmap_qnetworkN0, inputs, params)
             q = require(outputs, key, "action_value")
         return widen(q)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from ...data._alignment import any_within
 from ...data._entries import leaves
 from ...data._keys import path
+from ...data._recurrence import under_vmap
 from ...data._validity import Validity
 from ...functional._checks import assert_async
 from ...functional._graph import graph_leaves
@@ -87,11 +88,12 @@ class Covering(Skipping):
         valid = self._with_terms_for_each_agent(valid, call.data)
         if valid.keep is not None and not is_empty:
             self._check_reads_mask(valid.keep.ndim > call.data.batch_dims)
+        run = partial(under_vmap, self._tensordict_networks(), Call.run)
         clear = partial(_cleared, valid.keep, call.data.batch_dims)
         inputs = self._prepared(call.data, valid)
         options = self._hand_over_mask(inputs, valid)
         with overriding(self, _given=valid, **options), _kept(self.buffers() if is_empty else ()):
-            out = call.through(inputs, clear, clear, Call.run)
+            out = call.through(inputs, clear, clear, run)
         self._was_unmasked = None if valid.keep is None else valid.keep.all()
         if valid.keep is None:
             return out

@@ -10,7 +10,9 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.modules import QValueActor, QValueModule, SafeSequential
 
+from ... import modules
 from ...data._keys import require
+from ...data._recurrence import stored_next
 from ...data._validity import Validity
 from ...functional._critics import chosen_value
 from ...functional._mask import as_bool
@@ -26,6 +28,7 @@ class QValues(NamedTuple):
     acting: Validity  # the rows that count and have a legal action
     outputs: TensorDictBase
     action_space: str
+    marks_ties: bool
 
     def of(self, action: Tensor) -> Tensor:
         """`Q(s, a)`."""
@@ -41,8 +44,8 @@ class QValues(NamedTuple):
         return self._untied(require(self.outputs, action_key, "action"))
 
     def _untied(self, x: Tensor) -> Tensor:
-        """`QValueModule` marks every best one-hot action, and adds their values up."""
-        if self.action_space != "one_hot":
+        """TorchRL's `QValueModule` marks every best one-hot action, and adds their values up."""
+        if not self.marks_ties:
             return x
         return x / (self.q == self.q.amax(-1, True)).sum(-1, True).clamp_min(1)
 
@@ -55,6 +58,9 @@ class QFunction:
     ) -> None:
         self._network, self._key, self._mask_key = network, key, mask_key
         self._action_space = action_space
+        self._marks_ties = action_space == "one_hot" and not isinstance(
+            chooser(network), modules.QValueModule
+        )
         is_simple = _is_one_module_and_a_choice(network)
         self._perceptron = Perceptron.of(network.module[0], key) if is_simple else None
 
@@ -72,15 +78,16 @@ class QFunction:
             legal = as_bool(outputs.get(self._mask_key))  # the network wrote it
             acting = self._acting(valid, legal, outputs)
         valid.check_fits(q.shape[:-1])
-        return QValues(q, legal, acting, outputs, self._action_space)
+        return QValues(q, legal, acting, outputs, self._action_space, self._marks_ties)
 
     def _run(self, inputs: TensorDictBase, params: Any) -> TensorDictBase:
         if self._perceptron is not None:
             q = self._perceptron.run(params.get(("module", "0")), inputs)
             if q is not None:
                 return self._network.module[1](inputs.set(self._key, q))
+        stored = stored_next(inputs, self._network)
         with holding(self._network, params):
-            return self._network(inputs)
+            return self._network(inputs).update(stored)
 
     def _acting(self, valid: Validity, legal: Tensor | None, data: TensorDictBase) -> Validity:
         return valid if legal is None else valid.within_mask_at(legal.any(-1), data, self._mask_key)
@@ -92,10 +99,21 @@ class QFunction:
         return as_bool(require(inputs, self._mask_key, "action mask", remedy))
 
 
+def chooser(network: Any) -> QValueModule | None:
+    """The module that picks the action, and names the action mask."""
+    found = [part for part in network.modules() if isinstance(part, QValueModule)]
+    return found[-1] if found else None
+
+
 def _is_one_module_and_a_choice(network: Any) -> bool:
-    if type(network) not in (TensorDictSequential, SafeSequential, QValueActor):
+    if type(network) not in (
+        TensorDictSequential,
+        SafeSequential,
+        QValueActor,
+        modules.QValueActor,
+    ):
         return False
     parts = network.module._modules
-    if list(parts) != ["0", "1"] or type(parts["1"]) is not QValueModule:
+    if list(parts) != ["0", "1"] or type(parts["1"]) not in (QValueModule, modules.QValueModule):
         return False
     return network.inplace is True and not network._select_before_return and not is_altered(network)

@@ -6,14 +6,13 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.modules import QValueModule
 
 from ...data._validity import Validity
 from ...functional._checks import check_choice
 from ...functional._critics import DISTANCES, distance
 from ...functional._mask import widen
 from .masked_loss import MaskedLoss
-from .q_function import QFunction
+from .q_function import QFunction, chooser
 
 
 class QLearning(MaskedLoss):
@@ -22,8 +21,7 @@ class QLearning(MaskedLoss):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         check_choice("loss_function", self.loss_function, DISTANCES)
-        choosers = [part for part in self._q_network.modules() if isinstance(part, QValueModule)]
-        self._action_mask_key = choosers[-1].action_mask_key if choosers else None
+        self._action_mask_key = getattr(chooser(self._q_network), "action_mask_key", None)
 
     @property
     def _q_network(self) -> Any:

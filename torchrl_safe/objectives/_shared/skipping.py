@@ -12,8 +12,9 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 from torchrl.objectives.value import ValueEstimatorBase
 
+from ...data._recurrence import run_along_time
 from ...data._selection import Selection, stacked
-from ...data._validity import Validity, run_along_time
+from ...data._validity import Validity
 from .calls import Call
 from .mask_options import MaskOptions
 from .parameters import overriding

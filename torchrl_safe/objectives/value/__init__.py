@@ -7,14 +7,16 @@ from torchrl.objectives import value as stock
 from ... import _compat
 from ._gae import GAE, MultiAgentGAE
 from ._td import TD0Estimator, TD1Estimator, TDLambdaEstimator
+from ._vtrace import VTrace
 
-__all__ = ["GAE", "MultiAgentGAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator"]
+__all__ = ["GAE", "MultiAgentGAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "VTrace"]
 
 _OURS = {
     stock.TD0Estimator: TD0Estimator,
     stock.TD1Estimator: TD1Estimator,
     stock.TDLambdaEstimator: TDLambdaEstimator,
     stock.GAE: GAE,
+    stock.VTrace: VTrace,
     _compat.MultiAgentGAE: MultiAgentGAE,
 }
 

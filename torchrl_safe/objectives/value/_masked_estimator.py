@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,10 @@ from torchrl.objectives import value as stock
 from torchrl.objectives.utils import hold_out_net
 
 from ... import _compat
-from ...data._alignment import fit, pad_right, previous
+from ...data._alignment import fit, pad_right, previous, with_ndim
 from ...data._entries import leaves
 from ...data._keys import path, require
+from ...data._recurrence import under_vmap
 from ...data._validity import Validity
 from ...functional._groups import GroupedMask
 from ...functional._mask import Dims, Mask, widen
@@ -180,7 +182,8 @@ class MaskedEstimator(Skipping):
             hold_out_net(self.value_network) if held else contextlib.nullcontext(),
             set_skip_existing(self.skip_existing) if skips else contextlib.nullcontext(),
         ):
-            return _compat.call_value_network(self, inputs, params, target_params)
+            call = partial(_compat.call_value_network, self, inputs, params, target_params)
+            return under_vmap([self.value_network], call)
 
     @staticmethod
     def _sanitize_next_obs_nan(data: TensorDictBase, in_keys: Any) -> TensorDictBase:
@@ -197,7 +200,8 @@ class MaskedEstimator(Skipping):
             terminated = self._flag(data, valid, "terminated")
         gamma = self._coefficient("gamma", reward)
         if (skipped := data.get(keys.steps_to_next_obs, None)) is not None:
-            gamma = gamma ** valid.clear(self._per_agent(skipped.view_as(reward), next_value))
+            skipped = with_ndim(skipped, reward.ndim).expand_as(reward)
+            gamma = gamma ** valid.clear(self._per_agent(skipped, next_value))
         reward, done, terminated = [
             self._per_agent(signal, next_value) for signal in (reward, done, terminated)
         ]

@@ -1,0 +1,182 @@
+"""N-step transitions that stop at an episode's end and at padding."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+from torchrl import data as stock
+from torchrl import envs
+
+from .._public import public
+from ..functional._mask import Mask, widen
+from ..functional._off_policy import n_step_sums
+from ._alignment import any_within, pad_right
+from ._keys import Key, path, require
+from ._time import TRAJECTORY, VALID, at_steps, check_time, following
+from ._validity import Validity
+
+_USUAL_MASKS = (VALID, ("mask",))
+
+
+@public
+class MultiStep(stock.MultiStep):
+    """TorchRL's `MultiStep`, a collector's `postproc`, which sums rewards over up to `n_steps`.
+
+    A sum stops at an episode's end, before padding, where `("collector", "traj_ids")` changes, and
+    at the batch's end. All of `"next"` is that of the last step summed. Unlike in TorchRL that
+    includes `done` and `terminated`, so nothing bootstraps past a termination.
+
+    A flag or a mask with an entry for each agent stops each agent's sum on its own, for all of
+    the nested tensordict that holds it. What lies outside goes on as long as one agent does.
+
+    Args:
+        gamma: The discount, which must be the loss's.
+        n_steps: The most rewards in one sum.
+        reward_keys: The rewards, under `"next"`. `"steps_to_next_obs"` counts those of the first.
+        done_key: The episode's end, under `"next"`.
+        done_keys: More flags under `"next"` that stop a sum, if they are there.
+        mask_key: A validity mask, which holds together with `("collector", "mask")`.
+    """
+
+    def __init__(
+        self,
+        gamma: float,
+        n_steps: int,
+        *,
+        reward_keys: list[NestedKey] | None = None,
+        done_key: NestedKey | None = None,
+        done_keys: list[NestedKey] | None = None,
+        mask_key: NestedKey | None = None,
+    ) -> None:
+        super().__init__(gamma, n_steps)
+        self.reward_keys: Any = reward_keys or self.reward_keys
+        self.done_key: Any = done_key or self.done_key
+        self.done_keys: Any = self.done_keys if done_keys is None else done_keys
+        self.mask_key: Any = mask_key or self.mask_key
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A copy with n-step transitions, and TorchRL's added entries. Masked rewards are 0."""
+        return _look_ahead(tensordict, self)
+
+
+@public
+class MultiStepTransform(envs.MultiStepTransform):
+    """TorchRL's `MultiStepTransform`, for a replay buffer, with the sums of our `MultiStep`.
+
+    It holds the last `n_steps` of each batch back until the next, so no sum stops at a batch's
+    end. It takes TorchRL's arguments.
+    """
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase | None:
+        if self.parent is not None:
+            raise ValueError(self.ENV_ERR)
+        if self._buffer is not None:
+            tensordict = torch.cat([self._buffer, tensordict], -1)
+        # A collector may write its next batch into the same tensors.
+        self._buffer: Any = tensordict[..., -self.n_steps :].clone()
+        if tensordict.shape[-1] <= self.n_steps:
+            return None
+        return _look_ahead(tensordict, self)[..., : -self.n_steps]
+
+
+class _Links(NamedTuple):
+    """For each step, or each step and agent: whether it counts, and a sum goes on after it."""
+
+    counts: Tensor
+    goes_on: Tensor
+
+
+def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
+    check_time(data)
+    time, links = data.batch_dims - 1, _links(data, options)
+
+    def sums(x: Tensor, link: _Links, gamma: float) -> Tensor:
+        x = Mask(pad_right(link.counts, x.ndim)).clear(x)
+        return n_step_sums(x, pad_right(link.goes_on, x.ndim), gamma, options.n_steps, time)
+
+    out, lengths = data.copy(), {}
+    for group, link in links.items():  # the whole team comes first
+        lengths[group] = sums(link.counts.long(), link, 1).clamp_min(1)
+        now = pad_right(
+            torch.arange(data.shape[-1], device=link.counts.device), link.counts.ndim - time
+        )
+        key = path("next", group)
+        out.set(key, _at_last_steps(data, key, now + lengths[group] - 1))
+
+    for key in map(path, options.reward_keys):
+        reward = _entry(data, path("next", key), "reward_keys")
+        total = sums(widen(reward), links.get(key[:1], links[()]), options.gamma)
+        out.set(path("next", key), total.to(reward.dtype) if reward.is_floating_point() else total)
+        out.set(("next", "original_reward"), reward)
+    steps = lengths.get(path(options.reward_keys[0])[:1], lengths[()])
+    added = {"steps_to_next_obs": steps, "gamma": options.gamma**steps, "nonterminal": steps > 1}
+    return out.update(added)
+
+
+def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
+    """The team's under `()`, and then those of each group that has flags or a mask of its own."""
+    done = _entry(data, path("next", options.done_key), "done_key")
+    if (mask_key := path(options.mask_key or VALID)) not in _USUAL_MASKS:
+        _entry(data, mask_key, "mask_key")
+    masks = _groups(data, [VALID, mask_key])
+    flags = _groups(data, [path("next", key) for key in (options.done_key, *options.done_keys)])
+    ids = data.get(TRAJECTORY, done.new_zeros(data.shape)).reshape(data.shape)
+
+    def of(group: Key) -> _Links:
+        valid: Any = Validity(done.new_ones(data.shape, dtype=torch.bool))
+        for key in (key for key, owner in masks.items() if owner in ((), group)):
+            valid = valid.within_entry(data, key)
+        going = valid.within(following(valid.keep, data.ndim - 1)).within(ids == following(ids))
+        for key in (key for key, owner in flags.items() if owner in ((), group)):
+            going = going.within_entry(data, key, invert=True)
+        return _Links(pad_right(valid.keep, going.keep.ndim).expand_as(going.keep), going.keep)
+
+    groups = {
+        group: of(group) for group in dict.fromkeys([*masks.values(), *flags.values()]) if group
+    }
+    if not groups:
+        return {(): of(())}
+    team = [
+        functools.reduce(operator.or_, [any_within(x, data.ndim) for x in each])
+        for each in zip(*groups.values(), strict=True)
+    ]
+    return {(): _Links(*team), **groups}
+
+
+def _groups(data: TensorDictBase, keys: list[Key]) -> dict[Key, Key]:
+    """For each of `keys` that is there, its agents' tensordict, or `()` if the team shares it."""
+    groups: dict[Key, Key] = {}
+    for key in keys:
+        if (entry := data.get(key, None)) is None:
+            continue
+        is_shared = entry.shape[data.batch_dims :].numel() == 1
+        groups[key] = () if is_shared else key[key[0] == "next" : -1][:1]
+        if not is_shared and not groups[key]:
+            raise ValueError(
+                f"{key} has shape {tuple(entry.shape)}, but needs one entry for each step of the "
+                f"batch, {tuple(data.shape)}. Put one that is for each agent into a nested "
+                "tensordict with the agents' other entries, such as 'agents'."
+            )
+    return groups
+
+
+def _at_last_steps(data: TensorDictBase, key: Key, last: Tensor) -> TensorDictBase:
+    outcome = data.get(key)
+    shape = outcome.batch_size
+    if len(shape) < last.ndim:  # the batch size omits the agents
+        outcome = outcome.copy()
+        outcome.batch_size = last.shape
+    outcome = at_steps(outcome, last, data.batch_dims - 1)
+    if outcome.batch_size != shape:
+        outcome.batch_size = shape
+    return outcome
+
+
+def _entry(data: TensorDictBase, key: Key, argument: str) -> Tensor:
+    return require(data, key, argument, f"Add it, or name another entry with {argument}=...")

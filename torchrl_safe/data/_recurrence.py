@@ -1,0 +1,67 @@
+"""What TorchRL's recurrent modules need: to be told where each sequence starts, and no `vmap`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from ._alignment import fit, pad_right, previous
+
+STEPS = "steps_to_next_obs"
+
+
+def run_along_time(networks: Iterable[nn.Module | None]) -> bool:
+    """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
+    return any(getattr(module, "recurrent_mode", False) for module in _modules(networks))
+
+
+def restart(data: TensorDictBase, starts: Tensor) -> None:
+    """Have a recurrent module take up the stored state at `starts`."""
+    if (is_init := data.get("is_init", None)) is not None:
+        data.set("is_init", is_init | pad_right(fit(starts, is_init.shape), is_init.ndim))
+
+
+def restart_next(later: TensorDictBase, now: TensorDictBase) -> None:
+    """Start the sequences of next states where those of the current ones start.
+
+    N-step transitions skip or repeat next states wherever their number of steps changes.
+    """
+    if (is_init := now.get("is_init", None)) is not None:
+        restart(later, is_init)
+    if (steps := now.get(STEPS, None)) is not None:
+        restart(later, steps != previous(steps, now.batch_dims - 1))
+
+
+def stored_next(data: TensorDictBase, network: nn.Module) -> TensorDictBase | dict[str, Any]:
+    """What to put back into `data` once `network` has run on it.
+
+    Along time, a recurrent module blanks the next states of all steps but a sequence's last. The
+    pass over the next states needs that of the first.
+    """
+    is_at_risk = data.get("next", None) is not None and run_along_time([network])
+    return data.select("next").copy() if is_at_risk else {}
+
+
+def under_vmap(networks: Iterable[nn.Module | None], call: Callable[..., Any], *args: Any) -> Any:
+    """`call(*args)`, which may run `networks` under `vmap`."""
+    try:
+        return call(*args)
+    except RuntimeError as error:
+        is_recurrent = any(
+            isinstance(module, nn.RNNBase) or hasattr(module, "recurrent_mode")
+            for module in _modules(networks)
+        )
+        if not is_recurrent or not re.match("vmap|Batching rule", str(error)):
+            raise
+        raise RuntimeError(
+            "`vmap` cannot run this recurrent network. Pass deactivate_vmap=True to the loss or "
+            f"the estimator that calls it, or to make_value_estimator. It said: {error}"
+        ) from error
+
+
+def _modules(networks: Iterable[nn.Module | None]) -> Iterator[nn.Module]:
+    return (module for network in networks if network is not None for module in network.modules())

@@ -1,0 +1,34 @@
+"""Moving along time, which is a tensordict's last batch dimension."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+VALID = ("collector", "mask")
+TRAJECTORY = ("collector", "traj_ids")
+
+
+def check_time(data: TensorDictBase) -> None:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"`data` must be a tensordict, found {type(data).__name__}.")
+    if not data.batch_dims or "time" in data.names[:-1]:
+        raise ValueError(
+            f"`data` must have time as its last batch dimension, found batch size "
+            f"{list(data.batch_size)} with the names {data.names}."
+        )
+
+
+def following(x: Tensor, dim: int = -1) -> Tensor:
+    """Each step's successor along `dim`, and 0 after the last."""
+    x = x.movedim(dim, -1)
+    return torch.cat([x[..., 1:], torch.zeros_like(x[..., :1])], -1).movedim(-1, dim)
+
+
+def at_steps(data: TensorDictBase, steps: Tensor, dim: int = -1) -> TensorDictBase:
+    """`data.gather(dim, steps)`. Indexing also takes ragged groups, and entries of any type."""
+    places = [torch.arange(size, device=steps.device) for size in steps.shape]
+    index = list(torch.meshgrid(*places, indexing="ij"))
+    index[dim] = steps
+    return data[tuple(index)].refine_names(*data.names)

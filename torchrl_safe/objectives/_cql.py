@@ -1,0 +1,79 @@
+"""Conservative Q-learning for discrete actions (Kumar et al. 2020)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor
+from torchrl import objectives
+
+from ..data._keys import require
+from ..functional._critics import distance
+from ..functional._mask import Mask, widen
+from ._shared.q_function import QValues
+from ._shared.q_learning import QLearning
+from ._shared.signatures import drop_in
+
+
+@drop_in
+class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
+    """TorchRL's `DiscreteCQLLoss`, over the legal actions and the steps that count.
+
+    The action mask is that of the network's `QValueModule`. A state with no legal action is worth
+    0 and trains nothing. Targets come from the target network, which TorchRL's class keeps but
+    does not use; `delay_value=False` gives its numbers.
+
+    It takes TorchRL's arguments, and `loss_mask_key`, `fill`, `group` and `agent_keys` as `PPOLoss`
+    does.
+    """
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""
+        q = self._q_values(tensordict)
+        loss, metrics = self._fit(tensordict, q)
+        return TensorDict(loss_qvalue=loss, loss_cql=self._penalty(tensordict, q), **metrics)
+
+    @dispatch
+    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The TD loss alone, and the metrics."""
+        return self._fit(tensordict, self._q_values(tensordict))
+
+    def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The conservative term alone. It runs the network itself."""
+        return self._penalty(tensordict, self._q_values(tensordict)), {}
+
+    def _q_values(self, data: TensorDictBase) -> QValues:
+        valid = self._validity(data)
+        inputs = valid.inputs(data, self.value_network)
+        return self._q_function()(inputs, self.value_network_params, valid, is_trained=True)
+
+    def _fit(self, data: TensorDictBase, q: QValues) -> tuple[Tensor, dict[str, Tensor]]:
+        keys, acting = self.tensor_keys, q.acting
+        later = acting.next_inputs(q.outputs, keys, self.value_network)
+        best = self._q_function()(later, self.target_value_network_params.detach(), acting)
+        target = self._bootstrap(data, acting, best.best(keys.value))
+        chosen = widen(q.of(require(data, keys.action, "action")))
+        loss = distance(chosen, target, self.loss_function) / 2
+
+        td_error = acting.clear((chosen - target).detach().square()).unsqueeze(-1)
+        data.set(keys.priority, td_error).set(keys.pred_val, acting.clear(q.q))
+        metrics = {
+            "td_error": acting.mean(td_error, 0),
+            "pred_value": acting.within(q.legal).mean(q.q.detach()),
+            "target_value": acting.mean(target.detach()),
+        }
+        return acting.reduce(loss, self.reduction, self._priority_weight(data)), metrics
+
+    def _penalty(self, data: TensorDictBase, q: QValues) -> Tensor:
+        """`logsumexp Q(s, ·) − Q(s, a)`."""
+        values = q.acting.clear(Mask(q.legal).clear(widen(q.q), -math.inf))
+        gap = values.logsumexp(-1) - q.of(require(data, self.tensor_keys.action, "action"))
+        return q.acting.reduce(gap, self.reduction, self._priority_weight(data))
+
+    @property
+    def _q_network(self) -> Any:
+        return self.value_network
