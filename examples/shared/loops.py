@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+from torchrl.data import (
+    LazyTensorStorage,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    TensorDictReplayBuffer,
+)
 from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
@@ -125,7 +130,8 @@ def train_off_policy(
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
     targets = SoftUpdate(loss, eps=settings.polyak)
     capacity = max(settings.frames, report.frames) + settings.frames_per_batch
-    buffer = ReplayBuffer(
+    # Only a TensorDictReplayBuffer marks in the batch where a sampler's slices start.
+    buffer = (ReplayBuffer if sampler is None else TensorDictReplayBuffer)(
         storage=LazyTensorStorage(capacity, device=settings.device),
         sampler=sampler,
         batch_size=settings.batch_size,

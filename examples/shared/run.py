@@ -17,7 +17,7 @@ import torch
 import tyro
 from matplotlib.figure import Figure
 from tensordict import TensorDictBase
-from torchrl import modules, objectives
+from torchrl import data, modules, objectives
 from torchrl.record.loggers import TensorboardLogger
 from tqdm import tqdm
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
@@ -86,7 +86,7 @@ def parse(*presets: Settings, by: tuple[str, ...] = ("env",)) -> Settings:
     if settings.resume or settings.evaluate:
         settings = _with_saved_defaults(settings)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*missing transforms required")  # no policy here recurs
+    warnings.filterwarnings("ignore", ".*missing transforms required")  # scripts add their own
     torch.set_num_threads(settings.threads)
     torch.manual_seed(settings.seed)
     return settings
@@ -130,7 +130,7 @@ def library(impl: str) -> Any:
     """The one thing that --impl changes."""
     if impl == "safe":
         return torchrl_safe
-    homes = (modules, objectives, objectives.value, objectives.multiagent)
+    homes = (data, modules, objectives, objectives.value, objectives.multiagent)
     return SimpleNamespace(**{k: v for home in homes for k, v in vars(home).items()})
 
 
