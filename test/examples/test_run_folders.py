@@ -43,11 +43,9 @@ def test_the_same_command_twice_keeps_both_runs(script):
     assert contents(folder) == first
 
 
-@pytest.mark.parametrize("room", range(5))
-def test_a_full_disk_leaves_every_file_whole(room, script, monkeypatch):
+def test_a_full_disk_leaves_every_file_whole(script, monkeypatch):
     """A resumed run writes five files. The disk fills up at each in turn."""
     script(f"{PPO} --out run")
-    before, left = contents("run"), iter(range(room, -1, -1))
 
     def fsync(descriptor):
         if not next(left):
@@ -55,11 +53,13 @@ def test_a_full_disk_leaves_every_file_whole(room, script, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fsync)
-    with pytest.raises(SystemExit, match=r"Could not write .*No space left"):
-        script("ppo.py --resume run --frames 200")
-    after = contents("run")
-    assert after.keys() == before.keys()
-    assert sum(after[path] != before[path] for path in before) == room
+    for room in range(5):
+        before, left = contents("run"), iter(range(room, -1, -1))
+        with pytest.raises(SystemExit, match=r"Could not write .*No space left"):
+            script(f"ppo.py --resume run --frames {200 + 100 * room}")
+        after = contents("run")
+        assert after.keys() == before.keys()
+        assert sum(after[path] != before[path] for path in before) == room
 
 
 def test_a_wrong_type_in_run_json_is_refused_by_name(script):

@@ -7,7 +7,9 @@ from torchrl.envs import ExplorationType, check_env_specs, set_exploration_type
 
 import scheduling
 import torchrl_safe as safe
+from shared.envs import GymBatch
 from shared.export import export
+from shared.networks import masked_actor
 from shared.workshop import Workshop
 from support import close
 
@@ -59,12 +61,13 @@ def test_it_learns_and_its_checkpoint_is_exported(script):
 
 
 def test_torch_exports_own_format(tmp_path):
-    actor, env = scheduling.networks(3, 8)[0], Workshop(4, 3, 5, 0, "cpu")
+    actor = masked_actor(torch.nn.Embedding(500, 6), safe.MaskedCategorical)
+    env = GymBatch("Taxi-v4", 5, seed=0)
     export(actor, env, tmp_path / "policy.pt2")
     with set_exploration_type(ExplorationType.DETERMINISTIC):
         state = actor(env.reset())
     found = torch.export.load(tmp_path / "policy.pt2").module()(*(state[k] for k in actor.in_keys))
-    torch.testing.assert_close(found, (state["job"], state["machine"]))
+    torch.testing.assert_close(found, (state["action"],))
 
 
 @pytest.mark.parametrize("path", ["policy.txt", "nowhere/policy.onnx"])

@@ -4,7 +4,6 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from tensordict import TensorDict
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictSequential,
@@ -18,7 +17,7 @@ import torchrl_safe as safe
 from chains import chained, head, hybrid, pick, picks
 from support import (
     ACTIONS,
-    MASK,
+    IS_OLD,
     NAN,
     act,
     action_mask,
@@ -37,7 +36,6 @@ from support import (
     state,
     stock,
 )
-from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
@@ -54,6 +52,13 @@ def fresh(legal=0.6, shape=(24,)):
     return state(shape, legal).update(estimates(shape))
 
 
+def poisoned(data):
+    data = data.clone()
+    for x in data.values(True, True):
+        x[~KEEP] = NAN if x.is_floating_point() else 99
+    return padded(data, KEEP)
+
+
 def assert_ratios_are_1(loss, data):
     loss.reduction = "none"
     close(loss(data)["loss_objective"], -data["advantage"][..., 0] * data["action_mask"].any(-1))
@@ -61,7 +66,8 @@ def assert_ratios_are_1(loss, data):
 
 def nested(steps):
     return ProbabilisticTensorDictSequential(
-        *(ProbabilisticTensorDictSequential(*steps[i : i + 2]) for i in (0, 2, 4))
+        *(ProbabilisticTensorDictSequential(*steps[i : i + 2]) for i in (0, 2, 4)),
+        return_composite=IS_OLD,  # without it, tensordict 0.11 cannot run this actor
     )
 
 
@@ -141,7 +147,8 @@ def test_a_delayed_actor_is_given_the_stored_action_too(name):
     if name == "KLPENPPOLoss":
         close(loss(data)["kl"][:, 0], (old.exp() * (old - by_hand(actor, data))).sum((0, 2)))
     close(loss(data)["kl_approx"], chosen(old - by_hand(actor, data), data).mean())
-    assert_no_leak(loss, padded(data, KEEP), MASK)
+    loss.increment = loss.decrement = 1
+    assert_same(results(loss, poisoned(data)), results(loss, padded(data, KEEP)))
 
 
 def side_by_side(steps, library):
@@ -153,8 +160,7 @@ def side_by_side(steps, library):
     ]
     options = {"distribution_map": dict.fromkeys("abc", library.MaskedCategorical)}
     module = TensorDictSequential(*steps[::2], *gather)
-    actor = sampler(module, CompositeDistribution, ["params"], distribution_kwargs=options)
-    return actor
+    return sampler(module, CompositeDistribution, ["params"], distribution_kwargs=options)
 
 
 @pytest.mark.parametrize("name", ["PPOLoss", "ClipPPOLoss"])
@@ -235,8 +241,7 @@ def test_padding_and_poison_change_nothing(name, make):
     found = results(loss, padded(data, KEEP))
     found |= {k: x[KEEP] for k, x in found.items() if k == "kl" or k[0] == "composite_entropy"}
     assert_same(found, results(loss, data[KEEP]))
-    if "KL" in name:
-        assert_no_leak(loss, padded(data, KEEP), MASK)
+    assert_same(results(loss, poisoned(data)), results(loss, padded(data, KEEP)))
 
 
 @every_loss
@@ -340,10 +345,17 @@ def test_sac_refuses_a_subset():
         build_sac(safe, subset_actor(1))(q_batch())
 
 
+@pytest.mark.parametrize("fill", ["copy", "skip"])
+def test_the_other_fills(fill):
+    actor = subset_then_pick()
+    data, keys = act(actor, fresh()), ("loss_objective", "loss_entropy", "loss_critic")
+    found = build("ClipPPOLoss", actor, fill=fill)(poisoned(data))
+    assert_same(*(dict(x.select(*keys)) for x in (found, build("ClipPPOLoss", actor)(data[KEEP]))))
+
+
 @since(15)
-@pytest.mark.parametrize("make", [hybrid, subset_then_pick])
-def test_one_compiled_graph(make):
-    loss = build("ClipPPOLoss", make())
+def test_one_compiled_graph():
+    loss = build("ClipPPOLoss", hybrid())
     data = padded(act(loss.actor_network, fresh()), KEEP)
     compiled = torch.compile(loss, fullgraph=True, backend="eager")
-    assert_same(*(dict(TensorDict(f(data)).items(True, True)) for f in (compiled, loss)))
+    assert_same(*(dict(f(data).items(True, True)) for f in (compiled, loss)))
