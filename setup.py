@@ -5,7 +5,8 @@ from setuptools import find_packages, setup
 
 SOURCE = (Path(__file__).parent / "torchrl_safe" / "__init__.py").read_text(encoding="utf-8")
 EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
-EXAMPLES += ["pettingzoo>=1.25", "pygame-ce", "tensorboard"]
+EXAMPLES += ["pettingzoo>=1.25", "pygame-ce", "tensorboard", "typeguard>=4"]
+EXPORT = ["onnx", "onnxruntime", "onnxscript"]
 
 setup(
     name="torchrl_safe",
@@ -20,9 +21,10 @@ setup(
     install_requires=["torch>=2.7", "tensordict>=0.11", "torchrl>=0.11,<0.16"],
     extras_require={
         "examples": EXAMPLES,
+        "export": EXPORT,
         "llm": ["transformers", "tqdm", "tyro"],
         "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
-        "test": [*EXAMPLES, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
+        "test": [*EXAMPLES, *EXPORT, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
         "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "peft", "ruff"],
     },
 )

@@ -340,6 +340,18 @@ def test_an_action_that_no_head_draws_is_refused():
         loss(act(actor, fresh()))
 
 
+@since(15)
+def test_cloning_a_later_head_gives_it_the_stored_action():
+    steps = picks()
+    data, loss = act(actor := chained(*steps), fresh(legal=1)), safe.BCLoss(nested(steps))
+    loss.set_keys(action="c")
+    close(loss(data)["loss_bc"], -by_hand(actor, data)[2].gather(-1, data["c"][:, None]).mean())
+    loss = safe.BCLoss(chained())
+    loss.set_keys(action="c")
+    with pytest.raises(ValueError, match="clones one action"):
+        loss(data)
+
+
 def test_sac_refuses_a_subset():
     with pytest.raises(TypeError, match="MaskedSubset"):
         build_sac(safe, subset_actor(1))(q_batch())

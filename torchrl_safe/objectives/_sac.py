@@ -15,7 +15,7 @@ from ..data._entries import leaves
 from ..data._keys import require
 from ..data._recurrence import under_vmap
 from ..data._validity import Validity
-from ..distributions import MaskedCategorical, MaskedMultiCategorical
+from ..distributions import MaskedCategorical
 from ..distributions._adapt import as_masked, check_legal, validates
 from ..functional._checks import assert_async, check_choice
 from ..functional._critics import DISTANCES, chosen_value, distance, lowest
@@ -168,12 +168,6 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     def _policy(self, inputs: TensorDictBase, valid: Validity) -> MaskedCategorical:
         actor, params = self.actor_network, self.actor_network_params
         dist = distribution(actor, params, inputs, self._action_mask_keys)
-        if isinstance(dist, MaskedMultiCategorical):
-            raise TypeError(
-                "`actor_network` gives a MaskedMultiCategorical, but discrete SAC sums over one "
-                "Q-value for each action, and several heads have one for each combination. Use a "
-                "PPO loss, or list the combinations as the actions of a MaskedCategorical."
-            )
         valid.check_fits(dist.batch_shape)
         return as_masked(dist)
 

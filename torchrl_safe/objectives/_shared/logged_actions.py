@@ -33,9 +33,14 @@ def score(
         mask = as_bool(require(inputs, mask_key, "action mask", "The actor reads it."))
         valid = valid.within_mask_at(mask.any(-1), inputs, mask_key)
         valid.make_finite(inputs, actor)
-    dist = distribution(actor, params, inputs, action_mask_keys(actor))
+    dist = distribution(actor, params, inputs, action_mask_keys(actor), (key, valid))
     policy, action = Policy(dist, key, valid, len(dist.batch_shape)), require(data, key, "action")
-    (head,) = policy.heads.values()
+    head, *others = policy.heads.values()
+    if others:
+        raise ValueError(
+            f"The actor has the heads {list(policy.heads)}, but this loss clones one action. Use "
+            "one distribution for all its parts, such as MaskedMultiCategorical or MaskedSubset."
+        )
     if isinstance(dist := head.dist, MaskedCategorical):
         action = _checked(action, dist, head.acting)
     return policy.log_prob(data.empty().set(key, action)), policy.acting
