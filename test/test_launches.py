@@ -1,5 +1,7 @@
 """What a GPU would be asked to do, counted on the meta device: launches, products and memory."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,13 +17,15 @@ class Launches(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.count, self.bytes, self.results, self.factors = 0, 0, [], set()
+        self.count = self.bytes = self.uploads = 0
+        self.results, self.factors = [], set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if func.is_view or "empty" in name:
             return out
         self.count += 1
+        self.uploads += name == "_to_copy" and args[0].is_cpu and not out.is_cpu
         self.results += [x.numel() for x in tree_leaves(out) if torch.is_tensor(x)]
         if "mm" in name:
             self.factors.add(args[1].dtype)
@@ -74,3 +78,15 @@ def test_the_head(tokens, features, limit):
     assert launches.factors == {torch.bfloat16}
     assert launches.bytes <= 54 * tokens * VOCABULARY
     assert max(launches.results) <= 2**26
+
+
+@pytest.mark.parametrize("kind", [list, partial(torch.tensor, device="cpu")])
+def test_a_table_of_uses_comes_from_the_host_once(kind):
+    """Graph capture refuses such a copy. The first call may come from a collector."""
+    logits, uses = torch.empty(3, 5, requires_grad=True), kind([[1, 0], [1, 1]])
+    build = partial(safe.MaskedMultiCategorical, logits, nvec=[2, 3], uses=uses)
+    with torch.inference_mode():
+        build()
+    with Launches() as launches:
+        build().entropy().sum().backward()
+    assert not launches.uploads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -206,7 +207,7 @@ def _read_nvec(nvec: Iterable[int], shape: torch.Size) -> tuple[int, ...]:
 
 
 def _read_uses(uses: Tensor, nvec: tuple[int, ...], logits: Tensor) -> Tensor:
-    table = as_bool(torch.as_tensor(uses), "uses")
+    table = as_bool(uses if isinstance(uses, Tensor) else torch.tensor(uses, device="cpu"), "uses")
     if table.shape != (nvec[0], len(nvec)):
         raise ValueError(
             f"`uses` must have shape {(nvec[0], len(nvec))}, a row for each action of the first "
@@ -216,4 +217,13 @@ def _read_uses(uses: Tensor, nvec: tuple[int, ...], logits: Tensor) -> Tensor:
         table[:, 0], "`uses` holds False in its first column, but the first head always matters."
     )
     # An actor's `distribution_kwargs` do not follow it to its device.
-    return table.to(logits.device, non_blocking=not logits.is_cpu, copy=True)
+    if torch.compiler.is_compiling() or logits.is_cpu or not table.is_cpu:
+        return table.to(logits.device, non_blocking=not logits.is_cpu, copy=True)
+    return _kept_on(logits.device, tuple(map(tuple, table.tolist())))
+
+
+@functools.cache
+def _kept_on(device: torch.device, rows: tuple[tuple[bool, ...], ...]) -> Tensor:
+    """A graph cannot capture a copy from the host, and reads this one for as long as it lives."""
+    with torch.inference_mode(False):
+        return torch.tensor(rows, device="cpu").to(device, non_blocking=True)
