@@ -1,4 +1,4 @@
-"""Everything that differs between the supported versions of TorchRL."""
+"""Everything that differs between the supported versions of TorchRL and of torch."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ REDUCES_UNDER_A_MASK = VERSION >= (0, 14)
 # With a "shifted_valid" entry, these versions divide by the biased standard deviation.
 PPO_IS_BIASED_WHEN_SHIFTED = VERSION >= (0, 13)
 GAE_IS_BIASED_WHEN_SHIFTED = (0, 13) <= VERSION < (0, 15)
+# Autocast keeps a weight that it cast under `no_grad`, and a later pass then gets no gradient.
+AUTOCAST_LOSES_GRADIENTS = torch.__version__ < "2.11"
 
 
 def _since(minor: int, module: Any, name: str, base: type) -> Any:

@@ -5,7 +5,7 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 import torchrl_safe as safe
 from support import (
@@ -159,5 +159,5 @@ class Checkpointed(nn.Sequential):
 @pytest.mark.parametrize("wrap", [Checkpointed, checkpoint_wrapper])
 def test_a_checkpointed_critic_fails_as_loudly_as_in_torchrl(wrap):
     for loss in pair(lambda: reads(wrap(mlp(ACTIONS)), "observation", "action_value")):
-        with pytest.raises(CheckpointError):
+        with pytest.raises(RuntimeError, match=r"checkpoint|vmap over _NoopSaveInputs"):
             results(loss, batch(loss.actor_network))

@@ -16,7 +16,8 @@ def group_advantages(
     """Compare each reward with the others of its group.
 
     A masked sample, a group of one and a group of equal rewards get 0. For `"grpo"`, rewards are
-    equal if they differ by rounding alone, and the std is taken as at least 1e-8.
+    equal if they differ by rounding alone, and the std is taken as at least 1e-8. On a GPU the
+    last bits repeat only under `torch.use_deterministic_algorithms`, as with any `index_add`.
 
     Args:
         rewards: One for each sample, in any shape.

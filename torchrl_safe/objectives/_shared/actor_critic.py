@@ -32,6 +32,7 @@ class ActorCritic(MaskedLoss):
             critic_network_params=None,
         )
         self._action_mask_keys = action_mask_keys(self.actor_network)
+        _ = self.vmap_randomness  # its first reading searches the modules, which may not compile
 
     def _with_advantage(self, data: TensorDictBase) -> TensorDictBase:
         """`data` if it has an advantage, or else a copy with the estimator's."""

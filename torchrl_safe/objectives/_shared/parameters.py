@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from ..._compat import swap_in
+from ..._compat import AUTOCAST_LOSES_GRADIENTS, swap_in
 
 
 def holding(module: nn.Module, params: TensorDictBase | None) -> Any:
@@ -20,6 +20,8 @@ def holding(module: nn.Module, params: TensorDictBase | None) -> Any:
     """
     if params is None:
         return contextlib.nullcontext()
+    if AUTOCAST_LOSES_GRADIENTS and not torch.is_grad_enabled():
+        return swap_in(params.detach(), module)
     # `to_module` on a loss swaps the inner tensordict, and leaves `params._parameters` as it was.
     can_look = isinstance(params, nn.Module) and not torch.compiler.is_compiling()
     if can_look and _holds(module, params._param_td):
