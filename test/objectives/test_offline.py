@@ -20,6 +20,7 @@ from support import (
     masked_actor,
     mlp,
     moved,
+    needs_new,
     padded,
     q_batch,
     q_network,
@@ -276,6 +277,8 @@ def test_the_projection_on_an_uneven_support(device):
     found = project(torch.tensor([0.2, 0.3, 0.5]).expand(2, 3), values, support)
     close(found[0], [0.2, 0.3 + 0.375, 0.125])
     assert found[1].isnan().any()
+    with pytest.raises(RuntimeError, match="`support` must rise"):
+        project(values, values, support.flip(0))
 
 
 @since(13)
@@ -313,3 +316,21 @@ def test_a_mask_for_each_agent(name):
     each.batch_size = each["next"].batch_size = each.batch_size[:1]
     found = results(loss, each)
     assert_same(found, expected, skip=["td_error"])
+
+
+@each_loss
+def test_half_precision_is_accumulated_in_float32(name):
+    torch.set_default_dtype(torch.float32)
+    loss, data = build(safe, name), padded(transitions(name, legal=0.7), KEEP)
+    expected = loss(data.copy())
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(loss(data).to_dict(), expected.to_dict(), atol=0.03, rtol=0.03)
+
+
+@needs_new
+@pytest.mark.parametrize("name", ["bc", "cql"])  # the other two take several seconds each
+def test_it_compiles_whole(name):
+    loss, data = build(safe, name, fill="zeros"), padded(transitions(name, legal=0.7), KEEP)
+    expected = loss(data.copy()).to_dict()
+    compiled = torch.compile(lambda data: loss(data).to_dict(), fullgraph=True, backend="eager")
+    assert_same(compiled(data), expected)

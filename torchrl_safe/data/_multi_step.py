@@ -18,6 +18,7 @@ from ..functional._mask import Mask, widen
 from ..functional._off_policy import n_step_sums
 from ._alignment import any_within, pad_right
 from ._keys import Key, path, require
+from ._ownership import Ownership
 from ._time import TRAJECTORY, VALID, at_steps, check_time, following
 from ._validity import Validity
 
@@ -101,13 +102,11 @@ def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
         return n_step_sums(x, pad_right(link.goes_on, x.ndim), gamma, options.n_steps, time)
 
     out, lengths = data.copy(), {}
+    now = torch.arange(data.shape[-1], device=links[()].counts.device)
     for group, link in links.items():  # the whole team comes first
         lengths[group] = sums(link.counts.long(), link, 1).clamp_min(1)
-        now = pad_right(
-            torch.arange(data.shape[-1], device=link.counts.device), link.counts.ndim - time
-        )
-        key = path("next", group)
-        out.set(key, _at_last_steps(data, key, now + lengths[group] - 1))
+        last = pad_right(now, link.counts.ndim - time) + lengths[group] - 1
+        out.set(key := path("next", group), _at_last_steps(data, key, last))
 
     for key in map(path, options.reward_keys):
         reward = _entry(data, path("next", key), "reward_keys")
@@ -129,7 +128,7 @@ def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
     ids = data.get(TRAJECTORY, done.new_zeros(data.shape)).reshape(data.shape)
 
     def of(group: Key) -> _Links:
-        valid: Any = Validity(done.new_ones(data.shape, dtype=torch.bool))
+        valid: Any = Validity(torch.ones_like(ids, dtype=torch.bool), owners=Ownership(guessed=[]))
         for key in (key for key, owner in masks.items() if owner in ((), group)):
             valid = valid.within_entry(data, key)
         going = valid.within(following(valid.keep, data.ndim - 1)).within(ids == following(ids))

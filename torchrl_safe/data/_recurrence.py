@@ -14,6 +14,14 @@ from ._alignment import fit, pad_right, previous
 STEPS = "steps_to_next_obs"
 
 
+def are_recurrent(networks: Iterable[nn.Module | None]) -> bool:
+    """Whether any has a recurrent layer, in whichever mode."""
+    return any(
+        isinstance(module, nn.RNNBase) or hasattr(module, "recurrent_mode")
+        for module in _modules(networks)
+    )
+
+
 def run_along_time(networks: Iterable[nn.Module | None]) -> bool:
     """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
     return any(getattr(module, "recurrent_mode", False) for module in _modules(networks))
@@ -51,11 +59,7 @@ def under_vmap(networks: Iterable[nn.Module | None], call: Callable[..., Any], *
     try:
         return call(*args)
     except RuntimeError as error:
-        is_recurrent = any(
-            isinstance(module, nn.RNNBase) or hasattr(module, "recurrent_mode")
-            for module in _modules(networks)
-        )
-        if not is_recurrent or not re.match("vmap|Batching rule", str(error)):
+        if not are_recurrent(networks) or not re.match("vmap|Batching rule", str(error)):
             raise
         raise RuntimeError(
             "`vmap` cannot run this recurrent network. Pass deactivate_vmap=True to the loss or "

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from ._checks import assert_async
 from ._mask import Mask
 
 
@@ -23,12 +24,10 @@ def project(probs: Tensor, values: Tensor, support: Tensor) -> Tensor:
 
     This is the projection of C51 (Bellemare et al. 2017). `support` rises, in steps of any size.
     """
+    assert_async(support.diff() > 0, "`support` must rise from atom to atom. Sort it.")
     values = values.clamp(support[0], support[-1])
     below = torch.bucketize(values, support[1:-1])
     low, high = support[below], support[below + 1]
     raised = probs * (values - low) / (high - low)
-    return (
-        torch.zeros_like(raised)
-        .scatter_add(-1, below, probs - raised)
-        .scatter_add(-1, below + 1, raised)
-    )
+    lowered = torch.zeros_like(raised).scatter_add(-1, below, probs - raised)
+    return lowered.scatter_add(-1, below + 1, raised)

@@ -24,6 +24,7 @@ class BCLoss(TorchRLLoss, _compat.BCLoss):
     """
 
     _bootstraps = False
+    target_actor_network_params: TensorDictBase  # TorchRL warns if it is not declared
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`"loss_bc"`."""

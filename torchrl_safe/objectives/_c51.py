@@ -47,7 +47,7 @@ class DistributionalDQNLoss(MaskedLoss, objectives.DistributionalDQNLoss):
             target = self._target(data, q.acting, after, best)
 
         loss = q.acting.clear(-(target * log_probs).sum(-1))
-        data.set(keys.priority, loss.detach().unsqueeze(-1))
+        data.set(keys.priority, loss.detach().unsqueeze(-1), inplace=True)
         return TensorDict(loss=q.acting.reduce(loss, self.reduction, self._priority_weight(data)))
 
     def _target(

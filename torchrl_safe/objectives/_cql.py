@@ -60,7 +60,8 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
         loss = distance(chosen, target, self.loss_function) / 2
 
         td_error = acting.clear((chosen - target).detach().square()).unsqueeze(-1)
-        data.set(keys.priority, td_error).set(keys.pred_val, acting.clear(q.q))
+        data.set(keys.priority, td_error, inplace=True)
+        data.set(keys.pred_val, acting.clear(q.q), inplace=data.is_locked)
         metrics = {
             "td_error": acting.mean(td_error, 0),
             "pred_value": acting.within(q.legal).mean(q.q.detach()),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections import namedtuple
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ MASK = ("collector", "mask")
 # The entries that a loss combines with each agent's term. No network decides whose they are.
 _OF_THE_TERMS = ["action", "reward", "done", "terminated", "priority_weight"]
 _OF_THE_TERMS += ["advantage", "value_target", "value"]
+_Keys = namedtuple("_Keys", _OF_THE_TERMS)  # type: ignore[misc]
 
 
 class Covering(Skipping):
@@ -146,14 +147,14 @@ class Covering(Skipping):
     def _with_terms_for_each_agent(self, valid: Validity, data: TensorDictBase) -> Validity:
         if valid.keep is None or valid.keep.ndim <= data.batch_dims:
             return valid
-        named = [key for key in vars(self._usual_keys()).values() if isinstance(key, str | tuple)]
+        named = [key for key in self._usual_keys() if isinstance(key, str | tuple)]
         found = leaves(data, named) + leaves(data, [path("next", key) for key in named])
         own = [leaf.key for leaf in found if leaf.lines_up_with(valid.keep)]
         return replace(valid, owners=valid.owners.also_per_agent(own))
 
-    def _usual_keys(self) -> SimpleNamespace:
+    def _usual_keys(self) -> Any:
         keys = getattr(self, "tensor_keys", None)
-        return SimpleNamespace(**{name: getattr(keys, name, name) for name in _OF_THE_TERMS})
+        return _Keys(*[getattr(keys, name, name) for name in _OF_THE_TERMS])
 
     def _title(self) -> str:
         return type(self).__name__

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.objectives import value as stock
 
 from ...data._keys import require
+from ...data._recurrence import are_recurrent
 from ...data._validity import Validity
 from ...functional._mask import widen
 from ...functional._off_policy import vtrace
@@ -32,8 +33,8 @@ class VTrace(MaskedEstimator, stock.VTrace):
     """
 
     def _call_network(self, *args: Any) -> Any:
-        """Without `vmap`, which cannot run a recurrent network and has no switch in this class."""
-        with overriding(self, deactivate_vmap=True):
+        """`vmap` cannot run a recurrent network, and TorchRL's class has no argument to stop it."""
+        with overriding(self, deactivate_vmap=are_recurrent([self.value_network])):
             return super()._call_network(*args)
 
     def _data_keys(self) -> list[NestedKey]:
