@@ -12,7 +12,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 
 import torchrl_safe as safe
-from support import MASK, NAN, close, outcome, since
+from support import MASK, NAN, close, outcome
 from torchrl_safe.testing import assert_no_leak
 
 GAMMA, N = 0.9, 3
@@ -136,9 +136,7 @@ def test_the_transform_finds_either_usual_mask(key):
     assert_row(safe.MultiStepTransform(N, GAMMA).inv(renamed), data)
 
 
-@pytest.mark.parametrize(
-    "layout", ["grouped", "without the agents' dimension", pytest.param("ragged", marks=since(12))]
-)
+@pytest.mark.parametrize("layout", ["grouped", "without the agents' dimension", "ragged"])
 def test_each_agent_has_its_own_sum(layout):
     each = steps(2, 10, 3).set("alive", torch.rand(2, 10, 3) < 0.8)
     each["next", "reward"][~each["alive"]] = NAN

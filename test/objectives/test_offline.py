@@ -14,6 +14,7 @@ from support import (
     ACTIONS,
     MASK,
     NAN,
+    VERSION,
     assert_no_nan_in_backward,
     assert_same,
     close,
@@ -133,6 +134,8 @@ def test_with_nothing_masked_it_equals_stock(name, one_hot, reduction):
 @each_loss
 @pytest.mark.parametrize(("one_hot", "fill"), [(False, "zeros"), (True, "copy"), (False, "skip")])
 def test_padded_it_equals_stock_on_the_valid_rows(name, one_hot, fill, device):
+    if name == "bc" and fill != "skip" and VERSION < 14:
+        pytest.skip("the masked drop-ins take a static fill from TorchRL 0.14")
     theirs, data = pair(name, one_hot)[1], transitions(name, one_hot)
     ours = build(safe, name, one_hot, fill=fill)
     ours.load_state_dict(theirs.state_dict())

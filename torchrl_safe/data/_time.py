@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase, lazy_stack
 from torch import Tensor
 
 VALID = ("collector", "mask")
@@ -28,6 +28,10 @@ def following(x: Tensor, dim: int = -1) -> Tensor:
 
 def at_steps(data: TensorDictBase, steps: Tensor, dim: int = -1) -> TensorDictBase:
     """`data.gather(dim, steps)`. Indexing also takes ragged groups, and entries of any type."""
+    if isinstance(data, LazyStackedTensorDict) and dim % steps.ndim < data.stack_dim < steps.ndim:
+        # Before TorchRL 0.15, an index cannot run along such a stack's members.
+        pairs = zip(data.tensordicts, steps.unbind(data.stack_dim), strict=True)
+        return lazy_stack([at_steps(*pair, dim % steps.ndim) for pair in pairs], data.stack_dim)
     places = [torch.arange(size, device=steps.device) for size in steps.shape]
     index = list(torch.meshgrid(*places, indexing="ij"))
     index[dim] = steps
