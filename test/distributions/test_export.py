@@ -54,7 +54,7 @@ def exported_and_converted(module, example):
     program = torch.export.export(
         module, example, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 2
     )
-    model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
+    model = torch.onnx.export(program, dynamo=True, verbose=False, optimize=False).model_proto
     return [program.module(), in_onnx_runtime(model.SerializeToString())]
 
 

@@ -107,6 +107,14 @@ def test_nan_at_a_legal_action_shows(bad, device):
                 draw()
 
 
+def test_one_compiled_graph():
+    def score(logits, action):
+        return MaskedSubset(logits, k=2).log_prob(action).exp()
+
+    compiled = torch.compile(score, fullgraph=True, backend="eager")
+    close(compiled(torch.tensor([1.0, 2, 3]).log(), torch.tensor([2, 0])), 3 / 6 * 1 / 3)
+
+
 def test_ties_and_pickling():
     dist = pickle.loads(pickle.dumps(MaskedSubset(torch.zeros(40), k=5)))
     assert dist.mode.tolist() == [0, 1, 2, 3, 4]

@@ -91,6 +91,12 @@ def test_with_unchanged_weights_every_ratio_is_1(name, layout):
         assert_ratios_are_1(build(name, actor), actor(data))
 
 
+def test_a_compiled_actor_is_still_a_chain():
+    actor = chained()
+    loss = build("PPOLoss", torch.compile(actor, backend="eager"))
+    assert_ratios_are_1(loss, actor(fresh()).detach())
+
+
 def test_heads_inside_a_probabilistic_actors_module():
     *steps, last = picks()
     keys = dict(zip(last.dist_keys, last.in_keys, strict=True))

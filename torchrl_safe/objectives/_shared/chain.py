@@ -31,6 +31,8 @@ class Chain(NamedTuple):
     @staticmethod
     def of(actor: Any, action_key: Any) -> Chain | None:
         """None for an actor with one head, or with a `get_dist` of its own."""
+        if not hasattr(type(actor), "get_dist"):  # a wrapper, such as a compiled module
+            actor = getattr(actor.get_dist, "__self__", actor)
         if getattr(type(actor), "get_dist", None) is not ProbabilisticTensorDictSequential.get_dist:
             return None
         named = action_key if isinstance(action_key, list) else [action_key]
