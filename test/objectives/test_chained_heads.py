@@ -377,3 +377,20 @@ def test_one_compiled_graph():
     data = padded(act(loss.actor_network, fresh()), KEEP)
     compiled = torch.compile(loss, fullgraph=True, backend="eager")
     assert_same(*(dict(f(data).items(True, True)) for f in (compiled, loss)))
+
+
+@pytest.mark.parametrize("make", [subset_actor, chained])
+def test_skipping_refuses_to_normalise_along_a_dimension_of_the_batch(make):
+    actor = make()
+    data = act(actor, fresh(shape=(4, 2, 3)))
+    data.batch_size = [4, 2]
+    data = padded(data, KEEP[:8].view(4, 2))
+
+    def run(dim, fill):
+        options = {"normalize_advantage": True, "normalize_advantage_exclude_dims": (dim,)}
+        return build("PPOLoss", actor, fill=fill, **options)(data)["loss_objective"]
+
+    close(run(-2, "skip"), run(-2, "zeros"))
+    for dim in (0, 1, 2, -3, -4):
+        with pytest.raises(ValueError, match=r"`normalize_advantage_exclude_dims=.*flattens"):
+            run(dim, "skip")

@@ -153,11 +153,8 @@ def _cleared(parameters: dict[str, Any], is_on: Tensor, build: Any) -> dict[str,
 def _stand_in(name: str, x: Tensor, rule: constraints.Constraint) -> Tensor:
     if name == "low":  # which must stay below `high`, and no constraint says so
         return x.new_full((), -1)
-    if (
-        isinstance(rule, type(constraints.dependent))
-        or rule.is_discrete
-        or not x.is_floating_point()
-    ):
+    is_vague = isinstance(rule, type(constraints.dependent))
+    if is_vague or rule.is_discrete or not x.is_floating_point():
         return x.new_ones(())
     return transform_to(rule)(x.new_zeros(x.shape[x.ndim - rule.event_dim :]))
 

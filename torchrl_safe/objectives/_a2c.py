@@ -18,7 +18,7 @@ from ._shared.signatures import drop_in
 
 @drop_in
 class A2CLoss(ActorCritic, objectives.A2CLoss):
-    """TorchRL's `A2CLoss`, masked as `PPOLoss` is, and with the same three further arguments."""
+    """TorchRL's `A2CLoss`, masked as `PPOLoss` is, and with the same four further arguments."""
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -30,6 +30,7 @@ from ._shared.actor_critic import ActorCritic, check_advantage
 from ._shared.chain import Chain
 from ._shared.policy import Policy, samplers, suffixed
 from ._shared.signatures import drop_in
+from ._shared.skipping import refuse_to_skip
 
 
 class _Update(NamedTuple):
@@ -59,15 +60,18 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
     A row with no legal action is left out of the policy and entropy terms and of the advantage
     statistics; the critic still learns from it.
 
-    It takes TorchRL's arguments, and three more.
+    It takes TorchRL's arguments, and four more.
 
     Args:
         loss_mask_key: The validity mask. `"auto"` takes `("collector", "mask")` and
             `"shifted_valid"` where they exist, a key names an entry that must exist, a list names
             several that must all hold, and None uses no mask. A mask lines up with the data from
             the left, and may have an entry for each agent.
-        fill: What the networks get in place of a masked row: `"zeros"`, or a `"copy"` of a row
-            that counts, for a network that is not finite on zeros.
+        fill: What the networks get in place of a masked row: `"zeros"`; a `"copy"` of a row that
+            counts, for a network that is not finite on zeros; or with `"skip"` nothing, as they
+            get a flat batch of the rows that count.
+        agent_keys: Under a mask for each agent, the entries or nested tensordicts that are one
+            agent's. All other inputs are shared.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
@@ -159,12 +163,22 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         keys = self.tensor_keys.sample_log_prob
         return keys if isinstance(keys, list) else [keys]
 
+    def _check_can_skip(self, data: TensorDictBase) -> None:
+        """`_normalized` checks the negative dimensions, once there is an advantage."""
+        super()._check_can_skip(data)
+        excluded = self.normalize_advantage_exclude_dims if self.normalize_advantage else ()
+        if any(dim == 0 or (dim > 0 and data.batch_dims > 1) for dim in excluded):
+            raise refuse_to_skip("normalize_advantage_exclude_dims", excluded)
+
     def _normalized(self, advantage: Tensor, acting: Validity, data: TensorDictBase) -> Tensor:
         if self.advantage_norm is not None:
             return acting.clear(advantage) / self.advantage_norm.scale()
         if not self.normalize_advantage:
             return acting.clear(advantage)
-        dims = _other_dims(self.normalize_advantage_exclude_dims, advantage)
+        excluded = self.normalize_advantage_exclude_dims
+        if acting.seams is not None and any(dim <= -advantage.ndim for dim in excluded):
+            raise refuse_to_skip("normalize_advantage_exclude_dims", excluded)
+        dims = _other_dims(excluded, advantage)
         if dims == []:
             message = "`normalize_advantage_exclude_dims` leaves nothing to normalise over."
             warnings.warn(message, stacklevel=2)
