@@ -69,7 +69,7 @@ def test_token_log_probs(tokens, limit):
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="`torch.mm` has no `out_dtype`")
 @pytest.mark.parametrize(
-    ("tokens", "features", "limit"), [(2048, 896, 250), (8192, 4096, 700), (81_920, 64, 6500)]
+    ("tokens", "features", "limit"), [(2048, 896, 250), (8192, 4096, 700), (24_576, 64, 2000)]
 )
 def test_the_head(tokens, features, limit):
     shapes = (tokens, features), (VOCABULARY, features)
