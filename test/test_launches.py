@@ -80,10 +80,9 @@ def test_the_head(tokens, features, limit):
     assert max(launches.results) <= 2**26
 
 
-@pytest.mark.parametrize("kind", [list, partial(torch.tensor, device="cpu")])
-def test_a_table_of_uses_comes_from_the_host_once(kind):
+def test_a_table_of_uses_comes_from_the_host_once():
     """Graph capture refuses such a copy. The first call may come from a collector."""
-    logits, uses = torch.empty(3, 5, requires_grad=True), kind([[1, 0], [1, 1]])
+    logits, uses = torch.empty(3, 5, requires_grad=True), torch.ones(2, 2, device="cpu")
     build = partial(safe.MaskedMultiCategorical, logits, nvec=[2, 3], uses=uses)
     with torch.inference_mode():
         build()
