@@ -20,9 +20,13 @@ from torchrl_safe import benchmarl as safe
 
 @dataclass(kw_only=True)
 class Settings(RunSettings):
-    algorithm: Literal["mappo", "ippo", "masac", "isac", "iql", "vdn", "qmix"] = "mappo"
+    algorithm: Literal[
+        "mappo", "ippo", "masac", "isac", "iql", "vdn", "qmix", "maddpg", "iddpg"
+    ] = "mappo"
     env: str = "Foraging-5x5-2p-1f-v3"
     """A Level-Based Foraging id, zombies, or the name of a VMAS task such as navigation."""
+    continuous: bool = False
+    """Take continuous actions where the task has both kinds, as MADDPG and IDDPG always do."""
     frames: int = 45_000
     envs: int = 30
     frames_per_batch: int = 3000
@@ -81,7 +85,8 @@ def build(settings: Settings, folder: str) -> Experiment:
     config.on_policy_n_minibatch_iters, config.on_policy_minibatch_size = 8, 500
     config.off_policy_n_optimizer_steps = max(1, settings.frames_per_batch // 30)
     config.off_policy_train_batch_size = 256
-    config.prefer_continuous_actions = config.evaluation = config.create_json = False
+    config.prefer_continuous_actions = settings.continuous
+    config.evaluation = config.create_json = False
     config.loggers, config.save_folder = [], folder
 
     model = MlpConfig(
@@ -94,10 +99,10 @@ def train(experiment: Experiment, settings: Settings) -> None:
     report = Report(settings.algorithm, settings)
     for group, loss in experiment.losses.items():
         parts = {"loss": loss, "replay": Replay(experiment.replay_buffers[group])}
-        if "loss" in (optimizers := experiment.optimizers[group]):  # Q-learning
-            exploration = experiment.group_policies[group][-1]
-            optimizers = {"optimizer": optimizers["loss"], "exploration": exploration}
-        parts |= optimizers
+        optimizers = experiment.optimizers[group]
+        parts |= {"optimizer": optimizers["loss"]} if "loss" in optimizers else optimizers
+        if not settings.algorithm.endswith(("ppo", "sac")):
+            parts["exploration"] = experiment.group_policies[group][-1]
         report.track(**{f"{group}/{name}": part for name, part in parts.items()})
     experiment.total_frames = report.frames
     experiment.n_iters_performed = report.frames // settings.frames_per_batch

@@ -15,6 +15,7 @@ from benchmarl_tasks import ForagingTask
 from torchrl_safe import benchmarl as plug_in
 
 NAMES = ["masac", "isac", "mappo", "ippo", "iql", "vdn", "qmix"]
+CONTINUOUS_NAMES = ["masac", "isac", "maddpg", "iddpg"]
 every_algorithm = pytest.mark.parametrize("name", NAMES)
 FORAGING = ForagingTask("Foraging-5x5-2p-1f-v3", {})
 

@@ -15,6 +15,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import torchrl_safe as safe
 from benchmarl_plugin.experiments import (
+    CONTINUOUS_NAMES,
     NAMES,
     every_algorithm,
     experiment,
@@ -56,6 +57,7 @@ ALSO_UNUSUAL = {
     "coupled_discrete_values": False,
 }
 CONTINUOUS = {"scale_mapping": "exp", "use_tanh_normal": False, "fixed_alpha": True}
+CONTINUOUS |= {"use_tanh_mapping": False}
 NO_TARGETS = {"delay_value": False, "delay_qvalue": False}
 
 
@@ -107,9 +109,27 @@ def test_with_nothing_masked_a_seed_gives_benchmarls_numbers(name, settings, mod
     assert_same(*found, tol=1e-5)
 
 
+@pytest.mark.parametrize("name", CONTINUOUS_NAMES)
+@pytest.mark.parametrize(
+    ("settings", "model"), [(UNUSUAL, "mlp"), (CONTINUOUS, "gru")], ids=["unusual", "gru"]
+)
+def test_with_continuous_actions_a_seed_gives_benchmarls_run(name, settings, model, tmp_path):
+    options = {"frames": 8, "prefer_continuous_actions": True, "model": model}
+    found = []
+    for config in (ours, theirs):
+        algorithm = config(name, **those_of(name, settings))
+        run = experiment(algorithm, tmp_path, VmasTask.BALANCE.get_from_yaml(), **options)
+        assert isinstance(run.losses["agents"], safe.SACLoss | safe.DDPGLoss) == (config is ours)
+        trained(run)
+        found.append(weights(run))
+    close(*found, 1e-5)
+
+
 def test_every_setting_is_tried():
     tried = UNUSUAL | ALSO_UNUSUAL | CONTINUOUS | NO_TARGETS
-    assert {field.name for name in NAMES for field in fields(theirs(name))} == tried.keys()
+    assert {
+        field.name for name in NAMES + CONTINUOUS_NAMES for field in fields(theirs(name))
+    } == tried.keys()
 
 
 @pytest.mark.parametrize(

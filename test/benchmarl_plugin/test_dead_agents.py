@@ -13,6 +13,7 @@ from torchrl.data import Binary
 from torchrl.envs import MarlGroupMapType, RenameTransform, Transform
 
 from benchmarl_plugin.experiments import (
+    CONTINUOUS_NAMES,
     every_algorithm,
     experiment,
     loss_input,
@@ -223,9 +224,30 @@ class FirstDiesAtOnce(Transform):
         return spec
 
 
-@pytest.mark.parametrize("name", ["mappo", "masac"])
-def test_continuous_actions_and_a_death_that_no_flag_marks(name, tmp_path, monkeypatch):
+def continuous(algorithm, folder, monkeypatch, **options):
     task = VmasTask.BALANCE.get_from_yaml()
     monkeypatch.setattr(type(task), "get_env_transforms", lambda *_: [FirstDiesAtOnce()])
-    run = experiment(ours(name), tmp_path, task, frames=8, prefer_continuous_actions=True)
-    assert weights_after(run, PoisonTheRest(["agents"])).isfinite().all()
+    return experiment(algorithm, folder, task, frames=8, prefer_continuous_actions=True, **options)
+
+
+@pytest.mark.parametrize("name", ["mappo", *CONTINUOUS_NAMES])
+def test_continuous_actions_and_a_death_that_no_flag_marks(name, tmp_path, monkeypatch):
+    clean = weights_after(continuous(ours(name), tmp_path, monkeypatch))
+    run = continuous(ours(name), tmp_path, monkeypatch)
+    assert torch.equal(weights_after(run, PoisonTheRest(["agents"])), clean)
+
+
+@pytest.mark.parametrize("name", CONTINUOUS_NAMES)
+def test_a_continuous_loss_is_benchmarls_over_the_living(name, tmp_path, monkeypatch):
+    run, stock = (continuous(config(name), tmp_path, monkeypatch) for config in (ours, theirs))
+    with torch.no_grad():
+        data = loss_input(run, run.test_env.rollout(4, run.policy))
+    alive = data["agents", "mask"].squeeze(-1) != 0
+    assert not alive.all()
+    stock.losses["agents"].reduction = "none"
+    sides = []
+    for each in (run, stock):
+        torch.manual_seed(0)
+        sides.append(each.losses["agents"](data.copy()))
+    for key in [key for key in sides[1].sorted_keys if key.startswith("loss")]:
+        close(sides[0][key], sides[1][key][alive].mean(), 1e-5)

@@ -1,4 +1,4 @@
-"""BenchMARL's seven algorithms for discrete actions, with our distribution and losses.
+"""BenchMARL's nine algorithms, with our distribution and losses.
 
 Each config goes wherever BenchMARL's own does. Importing this package also tells Hydra of them, as
 `algorithm=safe_mappo` and so on.
@@ -13,11 +13,23 @@ except ImportError as error:
 
 from hydra.core.config_store import ConfigStore
 
-from ._algorithms import SafeIppo, SafeIql, SafeIsac, SafeMappo, SafeMasac, SafeQmix, SafeVdn
+from ._algorithms import (
+    SafeIddpg,
+    SafeIppo,
+    SafeIql,
+    SafeIsac,
+    SafeMaddpg,
+    SafeMappo,
+    SafeMasac,
+    SafeQmix,
+    SafeVdn,
+)
 from ._configs import (
+    SafeIddpgConfig,
     SafeIppoConfig,
     SafeIqlConfig,
     SafeIsacConfig,
+    SafeMaddpgConfig,
     SafeMappoConfig,
     SafeMasacConfig,
     SafeQmixConfig,
@@ -25,12 +37,16 @@ from ._configs import (
 )
 
 __all__ = [
+    "SafeIddpg",
+    "SafeIddpgConfig",
     "SafeIppo",
     "SafeIppoConfig",
     "SafeIql",
     "SafeIqlConfig",
     "SafeIsac",
     "SafeIsacConfig",
+    "SafeMaddpg",
+    "SafeMaddpgConfig",
     "SafeMappo",
     "SafeMappoConfig",
     "SafeMasac",

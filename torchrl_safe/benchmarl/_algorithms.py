@@ -9,11 +9,12 @@ import torch
 from benchmarl import algorithms
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
-from torchrl.objectives import SACLoss, ValueEstimators
+from torchrl import objectives
+from torchrl.objectives import ValueEstimators
 
 from ..distributions import MaskedCategorical
 from ..modules import EGreedyModule
-from ..objectives import ClipPPOLoss, DiscreteSACLoss, DQNLoss, QMixerLoss
+from ..objectives import ClipPPOLoss, DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss
 from ._dead_agents import find_masks
 
 USUAL_MASK = "mask"
@@ -30,8 +31,6 @@ class _SafeAlgorithm(algorithms.Algorithm):
     def _get_loss(self, group: str, policy_for_loss: Any, continuous: bool) -> tuple[Any, bool]:
         stock, has_targets = super()._get_loss(group, policy_for_loss, continuous)
         ours = self._safe_loss(stock, group)
-        if ours is None:
-            return stock, has_targets
         ours.set_keys(**vars(stock.tensor_keys))
         ours.load_state_dict(stock.state_dict())
         if mask := self._masks.get(group):
@@ -39,8 +38,14 @@ class _SafeAlgorithm(algorithms.Algorithm):
         return ours, has_targets
 
     def _safe_loss(self, stock: Any, group: str) -> Any:
-        """Our counterpart of `stock`, on its networks; None if we have none."""
+        """Our counterpart of `stock`, on its networks."""
         raise NotImplementedError
+
+    def _one_step_loss(self, kind: type, stock: Any, *networks: Any, **options: Any) -> Any:
+        ours = kind(*networks, **options)
+        ours.set_keys(**vars(stock.tensor_keys))
+        ours.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
+        return ours
 
     def _get_policy_for_collection(self, policy_for_loss: Any, group: str, continuous: bool) -> Any:
         policy = super()._get_policy_for_collection(policy_for_loss, group, continuous)
@@ -71,23 +76,32 @@ class _SafeActorCritic(_SafeAlgorithm):
 
 class _SafeSac(_SafeActorCritic):
     def _safe_loss(self, stock: Any, group: str) -> Any:
-        if isinstance(stock, SACLoss):  # continuous actions
-            return None
-        shared = ("num_qvalue_nets", "loss_function", "delay_qvalue", "target_entropy")
-        alpha = ("alpha_init", "min_alpha", "max_alpha", "fixed_alpha")
+        names = ["num_qvalue_nets", "loss_function", "delay_qvalue", "target_entropy"]
+        names += ["alpha_init", "min_alpha", "max_alpha", "fixed_alpha"]
+        options = {name: getattr(self, name) for name in names}
+        kind: type = SACLoss
+        if isinstance(stock, objectives.SACLoss):
+            options |= {"action_spec": self.action_spec, "fill": "zeros"}
+        else:
+            kind = DiscreteSACLoss
+            options |= {
+                "action_space": stock.action_space,
+                "num_actions": self.action_spec[group, "action"].space.n,
+                "target_entropy_weight": self.discrete_target_entropy_weight,
+            }
         # Building a loss draws critics, which are replaced. A seed should mean the same run.
         device = torch.device(self.device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            ours = DiscreteSACLoss(
-                stock.actor_network,
-                stock.qvalue_network,
-                action_space=stock.action_space,
-                num_actions=self.action_spec[group, "action"].space.n,
-                target_entropy_weight=self.discrete_target_entropy_weight,
-                **{name: getattr(self, name) for name in shared + alpha},
+            return self._one_step_loss(
+                kind, stock, stock.actor_network, stock.qvalue_network, **options
             )
-        ours.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
-        return ours
+
+
+class _SafeDdpg(_SafeAlgorithm):
+    def _safe_loss(self, stock: Any, group: str) -> Any:
+        options = {"delay_value": self.delay_value, "loss_function": self.loss_function}
+        networks = stock.actor_network, stock.value_network
+        return self._one_step_loss(DDPGLoss, stock, *networks, fill="zeros", **options)
 
 
 class _SafePpo(_SafeActorCritic):
@@ -109,15 +123,10 @@ class _SafePpo(_SafeActorCritic):
 
 class _SafeQLearning(_SafeAlgorithm):
     def _q_loss(self, kind: type, stock: Any, *networks: Any) -> Any:
-        ours = kind(
-            *networks,
-            delay_value=self.delay_value,
-            loss_function=self.loss_function,
-            action_space=stock.action_space,
+        options = {"delay_value": self.delay_value, "loss_function": self.loss_function}
+        return self._one_step_loss(
+            kind, stock, *networks, action_space=stock.action_space, **options
         )
-        ours.set_keys(**vars(stock.tensor_keys))
-        ours.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
-        return ours
 
     def _exploring_safely(self, policy: Any) -> Any:
         *greedy, stock = policy
@@ -189,3 +198,11 @@ class SafeVdn(_SafeMixing, algorithms.Vdn):
 
 class SafeQmix(_SafeMixing, algorithms.Qmix):
     """What `SafeQmixConfig` builds."""
+
+
+class SafeMaddpg(_SafeDdpg, algorithms.Maddpg):
+    """What `SafeMaddpgConfig` builds."""
+
+
+class SafeIddpg(_SafeDdpg, algorithms.Iddpg):
+    """What `SafeIddpgConfig` builds."""

@@ -29,7 +29,7 @@ class _SafeConfig(algorithms.AlgorithmConfig):
 
 @dataclass
 class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
-    """The settings of `MasacConfig`, and `agent_mask_key`. Continuous actions keep its loss."""
+    """The settings of `MasacConfig`, and `agent_mask_key`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -38,7 +38,7 @@ class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
 
 @dataclass
 class SafeIsacConfig(_SafeConfig, algorithms.IsacConfig):
-    """The settings of `IsacConfig`, and `agent_mask_key`. Continuous actions keep its loss."""
+    """The settings of `IsacConfig`, and `agent_mask_key`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -88,3 +88,21 @@ class SafeQmixConfig(_SafeConfig, algorithms.QmixConfig):
     @staticmethod
     def associated_class() -> type:
         return ours.SafeQmix
+
+
+@dataclass
+class SafeMaddpgConfig(_SafeConfig, algorithms.MaddpgConfig):
+    """The settings of `MaddpgConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeMaddpg
+
+
+@dataclass
+class SafeIddpgConfig(_SafeConfig, algorithms.IddpgConfig):
+    """The settings of `IddpgConfig`, and `agent_mask_key`."""
+
+    @staticmethod
+    def associated_class() -> type:
+        return ours.SafeIddpg

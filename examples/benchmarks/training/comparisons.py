@@ -99,6 +99,10 @@ def _twin(name: str, command: str, ours: str = "", theirs: str = "") -> Twin:
 TWINS = (
     _twin("sac-cartpole", "discrete_sac --env CartPole-v1"),
     _twin("masac-navigation", "benchmarl_experiment --algorithm masac --env navigation"),
+    _twin(
+        "masac-continuous", "benchmarl_experiment --algorithm masac --env navigation --continuous"
+    ),
+    _twin("maddpg-navigation", "benchmarl_experiment --algorithm maddpg --env navigation"),
     _twin("masac-foraging", "benchmarks.benchmarl_aligned --algorithm masac"),
     _twin("mappo-navigation", "benchmarl_experiment --algorithm mappo --env navigation"),
     _twin("mappo-foraging", "benchmarl_experiment --algorithm mappo"),
