@@ -349,3 +349,14 @@ def test_pettingzoo_with_one_policy_for_all_seats(float64):
     recipe = str(refusal.value).partition("on each seat: ")[2].rstrip(".")
     seats = [eval(recipe, {"data": data, "group": group, "seat": seat}) for seat in range(2)]
     assert_trains_as_stock(torch.stack(seats), group)
+
+
+def test_no_text_of_an_off_turn_step_is_left():
+    turn, ends = torch.tensor([False, True, False, True]), torch.arange(4)[:, None] == 3
+    later = {"turn": ~turn, "reward": torch.ones(4, 1), "done": ends, "terminated": ends}
+    data = TensorDict(turn=turn, next=later, batch_size=4)
+    data["said"] = NonTensorStack("theirs", "mine", "theirs", "mine too")
+    data["next", "said"] = NonTensorStack("theirs", "theirs", "a reply", "the end")
+    found = own_turns(data, "turn")
+    assert found["said"] == ["mine", "mine too", None, None]
+    assert found["next", "said"] == ["a reply", "the end", None, None]

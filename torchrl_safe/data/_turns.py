@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
-from tensordict import TensorDictBase
-from tensordict.utils import NestedKey
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDictBase
+from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
 from ..functional._mask import as_bool, widen
@@ -158,4 +160,18 @@ def _take(data: TensorDictBase, steps: Tensor, keep: Tensor) -> TensorDictBase:
         *(torch.arange(n, device=steps.device) for n in steps.shape), indexing="ij"
     )
     taken = data[(*rows[:-1], steps)].masked_fill(~keep, 0)
-    return taken.refine_names(*data.names)
+    return _blank_non_tensors(taken, keep).refine_names(*data.names)
+
+
+def _blank_non_tensors(data: Any, keep: Tensor) -> Any:
+    """Put None at the masked steps of the entries that are no tensors, such as text."""
+    if isinstance(data, LazyStackedTensorDict):  # as text that varies from step to step is
+        dim, members = data.stack_dim, data.tensordicts
+        keeps = keep.unbind(dim) if dim < keep.ndim else [keep] * len(members)
+        return type(data)(*map(_blank_non_tensors, members, keeps), stack_dim=dim)
+    if is_non_tensor(data):
+        return data if keep.any() else NonTensorData(None, batch_size=data.batch_size)
+    for name, entry in list(data.items()):
+        if not isinstance(entry, Tensor):
+            data.set(name, _blank_non_tensors(entry, keep))
+    return data
