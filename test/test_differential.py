@@ -1,5 +1,7 @@
 """Random combinations of losses, options, networks and layouts, held to the three comparisons.
 
+Each also runs with every quicker path turned off, which must change nothing.
+
 `python test/test_differential.py 5000` tries that many seeds, and lists those that fail.
 """
 
@@ -9,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +41,7 @@ from support import (
     stock,
     with_moved_targets,
 )
+from torchrl_safe.objectives._shared import masked_loss, parameters
 
 DISTANCES, REDUCTIONS = ["l1", "l2", "smooth_l1"], ["mean", "mean", "sum", "none"]
 A2C = {
@@ -84,11 +88,19 @@ OPTIONS = {
 if VERSION >= 13:
     OPTIONS |= {"MAPPOLoss": CLIP, "IPPOLoss": CLIP, "MultiAgentGAE": GAE}
 AGENTS = 3
+ALIVE, ENEMIES = ("agents", "alive"), ("enemies", "observation")
 
 
 class Centred(nn.Module):
     def forward(self, x):
         return x - x.mean(-2, keepdim=True)
+
+
+class Facing(nn.Sequential):
+    """Every agent sees all of the other team."""
+
+    def forward(self, own, enemies):
+        return super().forward(own + enemies.sum(-2, keepdim=True))
 
 
 LAYERS = {
@@ -117,11 +129,13 @@ def draw(seed):
     pick = random.Random(seed)
     name = pick.choice(list(OPTIONS))
     is_team = name in ("QMixerLoss", "MAPPOLoss", "IPPOLoss", "MultiAgentGAE")
-    shape = pick.choice([(7,), (4, 6)])
+    shape = pick.choice(
+        [(7,), (4, 6), (5,), (3, 3), (3, 5)]
+    )  # some are as long as other dimensions
     dim = pick.randrange(len(shape))
     length = pick.randrange(2, shape[dim])
     start = pick.randrange(shape[dim] - length + 1)
-    return SimpleNamespace(
+    case = SimpleNamespace(
         name=name,
         options={k: pick.choice(v) for k, v in OPTIONS[name].items() if pick.random() < 0.3},
         shape=shape,
@@ -135,20 +149,30 @@ def draw(seed):
         estimator=pick.choice([None, None, "TD0", "TD1", "TDLambda"]),
         has_advantage=pick.random() < 0.5,
         has_weights=pick.random() < 0.3,
-        fill=pick.choice(["zeros", "copy"]),
+        fill=pick.choice(["zeros", "copy", "skip"]),
         mask_key=pick.choice([MASK, "valid"]),
         mask_dtype=pick.choice([torch.bool, torch.uint8, torch.float32]),
         poison=pick.choice([NAN, INF, -INF, 1e30]),
+        features=pick.choice([FEATURES, AGENTS]),
+        flag_dtype=pick.choice([torch.bool, torch.bool, torch.uint8, torch.int64, torch.float32]),
+        is_time_first=name.endswith("GAE") and len(shape) == 2 and pick.random() < 0.4,
     )
+    has_group = bool(case.agents) and case.nested
+    case.has_enemies = has_group and case.network in ("MLP", "LayerNorm") and pick.random() < 0.6
+    case.dead = pick.choice([None, "one throughout", "here and there"]) if has_group else None
+    case.has_agent_keys = case.dead is not None and pick.random() < 0.3
+    return case
 
 
 def build(library, case):
     group, name = ("agents",) if case.nested else (), case.name
 
     def network(size, key):
-        first = nn.Embedding(5, 8) if case.network == "Embedding" else nn.Linear(FEATURES, 8)
+        first = nn.Embedding(5, 8) if case.network == "Embedding" else nn.Linear(case.features, 8)
         layers = [first, LAYERS[case.network](), nn.Linear(8, size)]
         source, target = (*group, "observation"), (*group, key)
+        if case.has_enemies:
+            return TensorDictModule(Facing(*layers), [source, ENEMIES], [target])
         if case.network != "two modules":
             return reads(nn.Sequential(*layers), source, target)
         trunk = reads(nn.Sequential(*layers[:2]), source, f"{key}_features")
@@ -196,10 +220,13 @@ def record(case, legal):
 
     def step(extra):
         own = state(each, legal).update(extra)
+        own["observation"] = own["observation"][..., : case.features]
         if case.network == "Embedding":
             own["observation"] = torch.randperm(own.numel()).view(each) % 5
         own.batch_size = each if group else case.shape
         data = TensorDict({"agents": own}, case.shape) if group else own
+        if case.has_enemies:
+            data["enemies"] = TensorDict({"observation": torch.randn(*each, case.features)}, each)
         return data.set("state", torch.randn(*case.shape, AGENTS))
 
     data = step(estimates(each)).set("next", step(outcome(each)))
@@ -210,12 +237,18 @@ def record(case, legal):
     if "shifted" in case.options:  # which has room for one truncation in a row
         for holder in (later, later[group] if group else later):
             holder["done"] = holder["terminated"].clone()
+        for key in [(*group, "observation")] + [ENEMIES] * case.has_enemies:
+            time = len(case.shape) - 1
+            following = data[key].narrow(time, 1, case.shape[-1] - 1)
+            later[key] = torch.cat([following, later[key].narrow(time, -1, 1)], time)
     ends = later["agents"] if group and case.name == "GAE" else later
     later["truncated"] = ends["done"] & ~ends["terminated"]
     if case.has_weights and (not case.agents or case.name == "QMixerLoss"):
         data["priority_weight"] = torch.rand(case.shape)
     table = (
-        nn.Embedding(5, ACTIONS) if case.network == "Embedding" else nn.Linear(FEATURES, ACTIONS)
+        nn.Embedding(5, ACTIONS)
+        if case.network == "Embedding"
+        else nn.Linear(case.features, ACTIONS)
     )
     behaviour = reads(table, (*group, "observation"), (*group, "logits"))
     data = act(masked_actor(safe, case.one_hot, group, behaviour), data)
@@ -224,20 +257,61 @@ def record(case, legal):
     return data.exclude(*[(*group, key) for key in ("advantage", "value_target", "state_value")])
 
 
-def run(library, case, data, folder):
+def as_ours_gets_it(module, case, data):
+    module.fill = case.fill
+    masks = ["valid" if "valid" in data.keys() else "auto"]  # noqa: SIM118
+    module.loss_mask_key = masks + [ALIVE] * (data.get(ALIVE, None) is not None)
+    for key, x in list(data.items(True, True)):
+        if key[0] == "next" and key[-1] in ("done", "terminated", "truncated"):
+            data[key] = x.to(case.flag_dtype)
+    if case.has_agent_keys:
+        module.agent_keys = ["agents"]
+        data["agents"].batch_size = data["next", "agents"].batch_size = data.batch_size
+    if case.is_time_first and case.layout != "named":
+        module.time_dim = 0
+    return data
+
+
+def run(library, case, data, folder, seen=None):
+    """`seen` gets the entries that the mixer and the caller are left with."""
     torch.manual_seed(1)
     module = build(library, case)
-    if library is safe:
-        module.fill = case.fill
-        module.loss_mask_key = "valid" if "valid" in data.keys() else "auto"  # noqa: SIM118
-    data = LAYOUTS[case.layout](data.clone(), folder)
-    # `results` would pass a copy, which is never locked.
-    is_read_only = case.name not in ("DiscreteSACLoss", "DQNLoss", "QMixerLoss")
+    data = as_ours_gets_it(module, case, data.clone()) if library is safe else data.clone()
+    data = LAYOUTS[case.layout](data, folder)
+    if seen is not None and case.name == "QMixerLoss":
+        module.mixer_network.register_forward_pre_hook(lambda _, x: seen.append(x[0].to_dict()))
+    if case.name in ("DiscreteSACLoss", "DQNLoss", "QMixerLoss") or "GAE" in case.name:
+        data = data.copy()  # which is never locked
     if "GAE" not in case.name:
-        return results(module, SimpleNamespace(copy=lambda: data) if is_read_only else data)
-    torch.manual_seed(2)
-    out = module(data.copy())
-    return {key: out[key] for key in ("advantage", "value_target")}
+        found = results(module, SimpleNamespace(copy=lambda: data))
+    else:
+        torch.manual_seed(2)
+        is_turned = case.is_time_first and library is safe
+        out = module(data.transpose(0, 1).copy() if is_turned else data)
+        data = out.transpose(0, 1) if is_turned else out
+        found = {key: data[key] for key in ("advantage", "value_target")}
+    if seen is not None:
+        seen.append(data.to_dict())
+    return found
+
+
+def run_both_ways(case, data, folder):
+    quick, plain = [], []
+    found = run(safe, case, data, folder, quick)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *_: None),
+        mock.patch.object(masked_loss.MaskedLoss, "_may_vary", return_value=True),
+        mock.patch.object(parameters, "_holds", return_value=False),
+    ):
+        assert_same(run(safe, case, data, folder, plain), found)
+    quick, plain = ([tensors_in(each) for each in side] for side in (quick, plain))
+    torch.testing.assert_close(quick, plain, rtol=1e-9, atol=1e-9)
+    return found
+
+
+def tensors_in(entries):
+    found = {k: tensors_in(x) if isinstance(x, dict) else x for k, x in entries.items()}
+    return {key: x for key, x in found.items() if isinstance(x, dict | torch.Tensor)}
 
 
 def spoil(data, keep, poison):
@@ -248,35 +322,57 @@ def spoil(data, keep, poison):
     return data.apply(fill)
 
 
+def with_agents(data, change):
+    return data.copy().update({key: change(data[key]) for key in ("agents", ("next", "agents"))})
+
+
+def without_agent_1(data):
+    data, groups = data.copy(), ("agents", ("next", "agents"))
+    for key in groups:
+        data.set(key, data[key][..., ::2])
+    return data
+
+
 def check(seed, folder):
     """Returns False where stock TorchRL itself cannot run the case."""
     case = draw(seed)
     torch.manual_seed(seed)
     whole, data = record(case, legal=1), record(case, legal=0.6)
+    rows = data[case.counted]
+    is_one_dead = case.dead == "one throughout" and case.name != "QMixerLoss"
     try:
         expected = run(stock, case, whole, folder)
-        on_valid_rows = run(stock, case, data[case.counted], folder)
+        on_valid_rows = run(stock, case, without_agent_1(rows) if is_one_dead else rows, folder)
     except Exception:
         return False
     mixes_rows = case.network in ("centred", "dropout")
-    if not (mixes_rows and "skip_done_states" in case.options):  # which stock does by indexing
+    found = run_both_ways(case, whole, folder)
+    # Stock skips done states by indexing, and a network that mixes rows can tell the time's place.
+    if not (mixes_rows and ("skip_done_states" in case.options or case.is_time_first)):
         # TorchRL's vectorised estimators drop discounts below 1e-7.
-        assert_same(run(safe, case, whole, folder), expected, tol=1e-6)
+        assert_same(found, expected, tol=1e-6)
 
     keep = torch.zeros(case.shape, dtype=torch.bool)
     keep[case.counted] = True
-    mask = {case.mask_key: keep.to(case.mask_dtype)}
-    found = run(safe, case, data.copy().update(mask), folder)
-    poisoned = run(safe, case, spoil(data, keep, case.poison).update(mask), folder)
-    assert_same(poisoned, found, tol=0)
+    masks, spoiled = {case.mask_key: keep.to(case.mask_dtype)}, spoil(data, keep, case.poison)
+    if case.dead:
+        alive = (torch.arange(AGENTS) != 1).expand(*case.shape, AGENTS)
+        masks[ALIVE] = alive if case.dead == "one throughout" else torch.rand(alive.shape) < 0.6
+        spoiled = with_agents(spoiled, lambda agents: spoil(agents, masks[ALIVE], case.poison))
+    found = run_both_ways(case, data.copy().update(masks), folder)
+    assert_same(run(safe, case, spoiled.update(masks), folder), found, tol=0)
 
-    if not mixes_rows:
+    if not mixes_rows and (is_one_dead or not case.dead):
+        # Those by column are over the empty columns as well, or over a flat batch.
+        is_flat = case.fill == "skip" and len(case.shape) > 1
+        by_column = ["ESS", "explained_variance"]
+        skipped = by_column if is_flat else ["ESS"] if VERSION < 13 else []
         for key, x in found.items():
-            if x.shape != on_valid_rows[key].shape:
-                by_column = key in ("ESS", "explained_variance")
-                found[key] = x[case.counted[1:] if by_column else case.counted]
-        is_reduced = ["ESS"] if VERSION < 13 else []  # over the empty columns as well
-        assert_same(found, on_valid_rows, is_reduced, tol=1e-6)
+            if key not in skipped and x.shape != on_valid_rows[key].shape:
+                x = x[case.counted[1:] if key in by_column else case.counted]
+                agent_dim = len(case.shape) - (key in by_column)
+                found[key] = x.index_select(agent_dim, torch.tensor([0, 2])) if is_one_dead else x
+        assert_same(found, on_valid_rows, skipped, tol=1e-6)
     return True
 
 
