@@ -18,12 +18,14 @@ from races.head import head_races
 from races.losses import loss_races
 from races.peak_memory import run_memory
 from races.race import AtMost, Race, Settings
+from races.skipping import skipping_races
 from races.timing import interleave, operations, ratio
 from races.tokens import token_races
 
 SOURCES = {
     "distribution": distribution_races,
     "loss": loss_races,
+    "skip": skipping_races,
     "estimator": estimator_races,
     "tokens": token_races,
     "head": head_races,

@@ -12,7 +12,7 @@ import torch
 from common.machine import default_device
 from races.timing import Work
 
-Section = Literal["distribution", "loss", "estimator", "tokens", "head", "grpo", "memory"]
+Section = Literal["distribution", "loss", "skip", "estimator", "tokens", "head", "grpo", "memory"]
 
 
 @dataclass
