@@ -2,6 +2,8 @@ site_name: torchrl_safe
 nav:
   - The guarantee: index.md
   - Moving from TorchRL: from-torchrl.md
+  - Which losses are covered: losses.md
+  - Write your own loss: own-loss.md
   - Trainers: trainers.md
   - Examples: examples.md
   - Games: games.md

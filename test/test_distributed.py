@@ -30,7 +30,7 @@ class Step(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.case, self.group = case, group
-        self.kind, _, self.option = case.partition(" ")
+        self.kind, _, self.option = case.removesuffix(", skipping").partition(" ")
         if self.kind in ("ClipPPOLoss", "KLPENPPOLoss", "MAPPOLoss"):
             critic = reads(mlp(1), "observation", "state_value")
             extra = {"value_norm": stock.RunningValueNorm()} if self.kind == "MAPPOLoss" else {}
@@ -49,6 +49,8 @@ class Step(torch.nn.Module):
             self.loss = safe.DiscreteSACLoss(masked_actor(safe), critic, group=group, **options)
         else:
             self.net = mlp(ACTIONS)
+        if case.endswith(", skipping"):
+            self.loss.fill = "skip"
 
     def forward(self, data, normalizer=None):
         if hasattr(self, "loss"):
@@ -131,6 +133,7 @@ CASES += [
 ]
 CASES += ["packed ppo token_mean token", "packed gspo sequence_mean sequence"]
 CASES += ["packed cispo sequence_sum sequence"]
+CASES += ["ClipPPOLoss, skipping", "DiscreteSACLoss, skipping"]
 CASES += ["GRPOLoss token_mean", "GRPOLoss prompt_mean", "SFTLoss"]
 CASES += ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss", "accumulation"] + (
     [] if IS_OLD else ["MAPPOLoss"]

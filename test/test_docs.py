@@ -1,12 +1,13 @@
 """The manual's code runs, and its reference is complete."""
 
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 
 import torchrl_safe
-from support import IS_OLD
+from support import IS_OLD, stock
 from torchrl_safe import testing
 
 ROOT = Path(__file__).parents[1]
@@ -32,3 +33,18 @@ def test_the_reference_has_every_public_name():
     listed = re.findall(r"::: torchrl_safe\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
     public = {*torchrl_safe.__all__, *(f"testing.{name}" for name in testing.__all__)}
     assert {name for name in listed if not name.startswith("benchmarl.")} == public
+
+
+def test_the_table_of_losses_has_each_that_torchrl_exports():
+    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", (ROOT / "docs/losses.md").read_text("utf-8"), re.M)
+    cover = {name: kind for names, kind in rows for name in re.findall(r"`(\w+)`", names)}
+    homes = [importlib.import_module(f"torchrl.objectives{x}") for x in ("", ".multiagent", ".llm")]
+    exported = {
+        name
+        for home in homes
+        for name, x in vars(home).items()
+        if isinstance(x, type) and issubclass(x, stock.LossModule) and x is not stock.LossModule
+    }
+    assert exported <= cover.keys() if IS_OLD else exported == cover.keys()
+    ours = {name for name, kind in cover.items() if kind in ("Ours", "Masked")}
+    assert ours == cover.keys() & set(torchrl_safe.__all__)

@@ -19,7 +19,20 @@ from tensordict.nn import TensorDictModule
 from torch.utils.checkpoint import checkpoint
 
 import torchrl_safe as safe
-from support import MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
+from support import (
+    ACTIONS,
+    MASK,
+    NAN,
+    batch,
+    build_dqn,
+    build_sac,
+    masked_actor,
+    mlp,
+    padded,
+    q_batch,
+    reads,
+    stock,
+)
 from torchrl_safe.testing import Leak, assert_no_leak, find_leaks
 
 
@@ -538,3 +551,53 @@ def test_a_nan_that_counts_is_not_blamed_on_the_zeros(inputs):
     with pytest.raises(ValueError, match="clean run is NaN in") as raised:
         find_leaks(lambda d: d["x"][d["mask"]].square().sqrt(), inputs, "mask")
     assert "fill" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [lambda x: torch.distributions.Normal(x, 1, False), lambda x: {x}, lambda x: (y for y in [x])],
+    ids=["Normal", "set", "generator"],
+)
+def test_an_output_that_cannot_be_read_is_named(inputs, hide, request):
+    with pytest.warns(UserWarning, match=f"Not audited: output '1', a {request.node.callspec.id}"):
+        find_leaks(lambda d: (d["x"][d["mask"]].sum(), hide(d["x"].sum())), inputs, "mask")
+
+
+OUTPUTS = {"logits": "action_mask", "action_value": "action_mask"}
+
+
+def test_what_networks_give_illegal_actions_reaches_stock_sac_and_not_ours():
+    data = batch(masked_actor(safe))
+    assert_no_leak(build_sac(safe), data, outputs=OUTPUTS)
+    assert_no_leak(build_sac(safe, fill="skip"), padded(data, [1, 0] * 4), MASK, outputs=OUTPUTS)
+    leaks = find_leaks(build_sac(stock), data, outputs=OUTPUTS)
+    assert {leak.input for leak in leaks} == {"action_value"}
+
+
+def test_a_next_states_outputs_are_filled_by_its_own_mask():
+    critic = reads(mlp(ACTIONS), "observation", "action_value")
+
+    def best(data, mask):
+        return safe.masked_max(critic(data["next"].select("observation"))["action_value"], mask, -1)
+
+    data, outputs = batch(masked_actor(safe)), {"action_value": "action_mask"}
+    assert_no_leak(lambda d: best(d, d["next", "action_mask"]), data, outputs=outputs)
+    assert find_leaks(lambda d: best(d, d["action_mask"]), data, outputs=outputs)
+
+
+def test_our_other_losses_ignore_illegal_actions():
+    assert_no_leak(build_dqn(safe), q_batch(), outputs={"action_value": "action_mask"})
+    assert_no_leak(*ppo(safe), outputs={"logits": "action_mask"})
+
+
+@pytest.mark.parametrize(
+    ("legal", "outputs", "message"),
+    [
+        (1, {"logits": "action_mask"}, "No illegal action was found in 'logits'"),
+        (0.5, {"scores": "action_mask"}, "`outputs` names 'scores'"),
+        (0.5, {"logits": "legal"}, "`action mask` entry 'legal'"),
+    ],
+)
+def test_outputs_that_could_prove_nothing(legal, outputs, message):
+    with pytest.raises((ValueError, KeyError), match=message):
+        find_leaks(build_sac(safe), batch(masked_actor(safe), legal=legal), outputs=outputs)

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictSequential, set_skip_existing
 from torch import nn
 from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives import ValueEstimators
@@ -262,3 +262,10 @@ def test_tied_one_hot_actions_are_worth_one_of_them(double_dqn):
 def test_a_nested_key_written_as_a_list_is_refused_with_the_remedy():
     with pytest.raises(TypeError, match="write a nested key as a tuple"):
         build(safe, loss_mask_key=list(MASK))(padded(q_batch(), KEEP))
+
+
+def test_a_network_that_is_told_to_skip_what_exists_does_so():
+    (ours, theirs), data = twins(build), q_batch(legal=1)
+    data["next", "action_value"] = torch.randn(8, ACTIONS)
+    with set_skip_existing(True):
+        assert_same(results(ours, data), results(theirs, data))

@@ -239,3 +239,52 @@ class Clashing(Plain):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_loss_made_of_other_losses_with_a_recurrent_network_deep_inside():
+    class Inner(LossModule):
+        def __init__(self):
+            super().__init__()
+            gru = stock.GRUModule(FEATURES, 3, in_key="observation", out_key="features")
+            self.parts = nn.ModuleList([gru])
+
+        def forward(self, tensordict):
+            return self.parts[0](tensordict.copy()).select("features")
+
+    @safe.masked
+    class Outer(LossModule):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner()
+
+        def forward(self, tensordict):
+            return self.inner(tensordict)
+
+    loss, data = Outer(), transitions().set("is_init", torch.zeros(8, 1, dtype=torch.bool))
+    close(loss(nan_padded(data, KEEP))["features"][2:4], loss.inner(data[2:4])["features"])
+
+
+def test_the_flags_that_a_loss_gets_at_a_seam():
+    read = safe.masked(lambda data: data["next"].exclude("observation", "reward").to_dict())
+    data = transitions().exclude(("next", "terminated"))
+    ends = (torch.arange(8)[:, None] == 3).to(torch.uint8)
+    data["next"].update({"done": ends, "truncated": 0 * ends})
+    found = {
+        key: x.flatten().nonzero().flatten().tolist() for key, x in read(padded(data, KEEP)).items()
+    }
+    assert found == {"done": [0, 3], "terminated": [3], "truncated": [0]}
+    assert read(data)["done"].dtype == torch.bool
+
+
+def test_the_batch_may_be_any_argument_and_an_ensemble_may_come_first():
+    data, keep = transitions(), torch.tensor(KEEP)
+    twice = safe.masked(lambda first, data: torch.stack([first["action"], data["action"]]))
+    close(twice(data, padded(data, KEEP)), (data["action"] * keep[:, None]).expand(2, 8, 2), 0)
+
+
+def test_a_terms_entry_outside_the_group_is_one_agents():
+    alive = torch.tensor([[True, False]])
+    data = TensorDict(agents=TensorDict(alive=alive, batch_size=(1, 2)), batch_size=1)
+    data["advantage"] = data["state"] = torch.tensor([[1, 5.0]])
+    total = safe.masked(lambda x: (x["advantage"].sum(), x["state"].sum()), reads_mask=True)
+    assert total(data, loss_mask_key=("agents", "alive")) == (1, 6)

@@ -17,6 +17,7 @@ from support import (
     assert_same,
     close,
     mlp,
+    needs_new,
     padded,
     reads,
     results,
@@ -294,6 +295,8 @@ def test_state_dicts_copies_and_the_callers_data(name, keep):
     assert_same(results(copy.deepcopy(ours), data), expected, tol=0)
     assert_same(results(ours, lazy_stack([row.clone() for row in data])), expected, tol=0)
     ours(data)
+    if name == "ReinforceLoss" and VERSION < 15:  # whose own code may draw the action again
+        del before["action"]
     torch.testing.assert_close(
         *(dict(x.select(*before.keys(True, True)).items(True, True)) for x in (data, before)),
         equal_nan=True,
@@ -319,3 +322,30 @@ def test_the_signature_is_torchrls_with_three_more_arguments(name):
     assert ours[: len(theirs) - ("kwargs" in theirs)] == [x for x in theirs if x != "kwargs"]
     assert ours[-3:] == ["loss_mask_key", "fill", "agent_keys"]
     assert "group" not in ours
+
+
+def test_a_terminal_index_out_of_range_is_harmless():
+    actor = reads(torch.nn.Embedding(3, 2), "observation", "action")
+    critic = reads(torch.nn.Linear(2, 1), "action", "state_action_value")
+    loss, data = safe.DDPGLoss(actor, critic, delay_value=False), transitions((10,))
+    data["observation"], data["next", "observation"] = torch.randint(3, (2, 10))
+    data["next", "terminated"][0] = True
+    expected = results(loss, data)
+    data["next", "observation"][0] = 99
+    assert_same(results(loss, data), expected, tol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name == "RNDLoss"])
+def test_a_terminal_observation_counts_where_it_is_what_is_learnt(name):
+    data = transitions((10,))
+    data["next", "terminated"][0], data["next", "observation"][0] = True, NAN
+    assert build(safe, name, update_fraction=1.0)(data)["loss_predictor"].isnan()
+
+
+@needs_new
+def test_a_static_fill_compiles_whole(keep, pytestconfig):
+    loss, data = build(safe, "DDPGLoss", fill="zeros"), spoiled(transitions((10,)), keep)
+    expected = step(loss, data)
+    torch.compiler.reset()
+    loss.compile(fullgraph=True, backend=pytestconfig.getoption("backend"))
+    assert_same(step(loss, data), expected)

@@ -128,7 +128,7 @@ def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
     ids = data.get(TRAJECTORY, done.new_zeros(data.shape)).reshape(data.shape)
 
     def of(group: Key) -> _Links:
-        valid: Any = Validity(torch.ones_like(ids, dtype=torch.bool), owners=Ownership(guessed=[]))
+        valid: Any = Validity(torch.ones_like(ids, dtype=torch.bool), owners=Ownership())
         for key in (key for key, owner in masks.items() if owner in ((), group)):
             valid = valid.within_entry(data, key)
         going = valid.within(following(valid.keep, data.ndim - 1)).within(ids == following(ids))

@@ -28,7 +28,8 @@ class Selection:
         places = steps.nonzero()
         self.is_empty = not len(places)
         if self.is_empty:
-            places = (~steps).nonzero()
+            ranges = [torch.arange(size, device=steps.device) for size in steps.shape]
+            places = torch.cartesian_prod(*ranges).view(-1, len(batch))
         self.batch, self.size = batch, len(places)
         self.is_whole = batch == (self.size,)
 

@@ -40,7 +40,7 @@ class Validity(Mask):
     """
 
     fill: str = "zeros"
-    owners: Ownership = field(default_factory=Ownership)
+    owners: Ownership = field(kw_only=True)
     # In a flat batch of the rows that count, those whose successor is not their next step.
     seams: Tensor | None = None
 
@@ -55,7 +55,7 @@ class Validity(Mask):
             check_lined_up(self.keep, keep.shape)
             ndim = max(keep.ndim, self.keep.ndim)
             keep = pad_right(keep, ndim) & pad_right(self.keep, ndim)
-        return Validity(keep, None, self.group, self.fill, self.owners, self.seams)
+        return Validity(keep, None, self.group, self.fill, self.seams, owners=self.owners)
 
     def within_mask_at(self, keep: Tensor, data: TensorDictBase, key: NestedKey) -> Validity:
         """`within`, for booleans made from an entry whose place may say whose the others are."""
@@ -163,19 +163,19 @@ class Validity(Mask):
         keys: Any,
         *networks: Any,
         clamp_indices: bool = True,
-        entries: Iterable[NestedKey] | None = None,
+        also: Iterable[NestedKey] = (),
     ) -> TensorDictBase:
         """`inputs` for the next state, in which a terminal one can do no harm.
 
         A terminal state is real data, which a network that mixes rows may need. So it loses only
         its NaN and ±inf, and any index beyond those of the other states. That is done to what
-        `networks` read, or to `entries`.
+        `networks` read, and to the entries in `also`.
         """
         inputs = self.inputs(require(data, "next", "next", "Pass whole transitions."), *networks)
         if data.get("is_init", None) is not None and run_along_time(networks):
             restart_next(inputs, self.inputs(data, *networks, keys=["is_init", STEPS]))
         continuing = self.continuing(data, keys)
-        for leaf in leaves(inputs, _in_keys(networks) if entries is None else entries):
+        for leaf in leaves(inputs, [*_in_keys(networks), *also]):
             x, keep = leaf.tensor, continuing.keep_for_leaf(leaf, data.batch_dims)
             if x.is_floating_point():
                 leaf.replace(by_row(partial(made_finite, fill=self.fill), x, keep))

@@ -23,7 +23,7 @@ class DQNLoss(QLearning, objectives.DQNLoss):
     The action mask is that of the network's `QValueModule`. A state with no legal action is worth
     0 and trains nothing.
 
-    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
+    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
     """
 
     @dispatch

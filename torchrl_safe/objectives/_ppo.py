@@ -70,8 +70,9 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         fill: What the networks get in place of a masked row: `"zeros"`; a `"copy"` of a row that
             counts, for a network that is not finite on zeros; or with `"skip"` nothing, as they
             get a flat batch of the rows that count.
-        agent_keys: Under a mask for each agent, the entries or nested tensordicts that are one
-            agent's. All other inputs are shared.
+        agent_keys: Under a mask for each agent, the entries or nested tensordicts that have a
+            part for each. By default it is the one that holds the mask, if its batch size includes
+            the agents. All other inputs are shared.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 

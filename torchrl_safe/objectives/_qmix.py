@@ -30,7 +30,7 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     as long as one agent does. In the next state an agent is also masked if `"next"` holds the
     agents' mask and says so, unless that mask removes the whole team at an episode's end.
 
-    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
+    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
     """
 
     @dispatch

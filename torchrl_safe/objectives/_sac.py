@@ -39,7 +39,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     TorchRL counts all the actions: a masked policy may be unable to reach that, and alpha would
     grow without bound.
 
-    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
+    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
     """
 
     # Whether the last `actor_loss` met no masked row, and one target entropy for all.

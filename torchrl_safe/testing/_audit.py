@@ -112,7 +112,7 @@ def find_leaks(
             leaks += [Leak("/".join(key), value, at) for at in reached if at not in unsteady]
     for name, action_mask_key in (outputs or {}).items():
         illegal = IllegalOutputs(name, action_mask_key, inputs, trial.modules.values())
-        leaks += _leaks_from(illegal, trial, expected, unsteady)
+        leaks += _leaks_from(illegal, trial, unsteady)
     if not leaks:
         _check_not_blind(trial, expected, keeps, masks)
     return leaks
@@ -149,11 +149,10 @@ def _reached(
         return [f"an error ({type(error).__name__}: {str(error)[:200]})"]
 
 
-def _leaks_from(
-    illegal: IllegalOutputs, trial: Trial, expected: Results, unsteady: list[str]
-) -> list[Leak]:
+def _leaks_from(illegal: IllegalOutputs, trial: Trial, unsteady: list[str]) -> list[Leak]:
     """The output itself may be left in the inputs, where it has not leaked."""
     name, leaks = "/".join(illegal.key), []
+    expected = trial.run({}, context=illegal.filled_with(None))
     for value in _poisons(torch.empty(0)):
         run = partial(trial.run, {}, context=illegal.filled_with(value))
         reached = [at for at in _reached(run, expected, dict) if at not in unsteady]

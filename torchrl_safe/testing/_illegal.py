@@ -16,6 +16,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from ..data._entries import leaves
 from ..data._keys import path, require
+from ..objectives._shared.mask_options import MaskOptions
 
 
 class IllegalOutputs:
@@ -43,8 +44,12 @@ class IllegalOutputs:
         self.has_filled = False
 
     @contextlib.contextmanager
-    def filled_with(self, value: float) -> Iterator[None]:
+    def filled_with(self, value: float | None) -> Iterator[None]:
+        """None fills nothing. A hook can change the rounding, so the clean run needs one too."""
+
         def fill(_: nn.Module, __: Any, data: TensorDictBase) -> None:
+            if value is None:
+                return
             output = data.get(self.key)
             legal = self._legal(data, output)
             illegal = ~legal & legal.any(-1, keepdim=True)  # where none is, action 0 stands in
@@ -98,4 +103,4 @@ def _networks_in(modules: Iterable[nn.Module]) -> list[TensorDictModuleBase]:
             pending += [x for x in vars(module).values() if isinstance(x, nn.Module)]
             pending += module.children()
     networks = [x for x in seen.values() if isinstance(x, TensorDictModuleBase)]
-    return [x for x in networks if not isinstance(x, LossModule | ValueEstimatorBase)]
+    return [x for x in networks if not isinstance(x, LossModule | ValueEstimatorBase | MaskOptions)]

@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ...data._alignment import any_within
+from ...data._alignment import any_within, pad_right
 from ...data._entries import leaves
 from ...data._keys import path
 from ...data._recurrence import under_vmap
@@ -111,9 +111,9 @@ class Covering(Skipping):
             return inputs
         inputs = valid.with_boolean_ends(inputs, keys)
         if self._bootstraps:
-            entries = None if networks else _states(inputs, keys.reward)
+            entries = _float_states(inputs, keys.reward)
             later = valid.next_inputs(
-                inputs, keys, *networks, clamp_indices=self._has_estimator(), entries=entries
+                inputs, keys, *networks, clamp_indices=self._has_estimator(), also=entries
             )
             inputs.set("next", later)
         if self._has_masked_estimator():  # which is told of the gaps
@@ -175,17 +175,19 @@ def _kept(buffers: Iterable[Tensor]) -> Iterator[None]:
         buffer.data.copy_(values)
 
 
-def _states(data: TensorDictBase, reward_key: NestedKey) -> list[NestedKey]:
-    """The entries of "next" that the current step has too. Which a network reads is not known."""
-    later = {leaf.key for leaf in leaves(data.get("next"))}
-    rewards = {"reward", path(reward_key)[-1]}
-    return [x.key for x in leaves(data) if x.key in later and x.key[-1] not in rewards]
+def _float_states(data: TensorDictBase, reward_key: NestedKey) -> list[NestedKey]:
+    """The floats that both steps have. A network that is no tensordict module may read any."""
+    later = [leaf.key for leaf in leaves(data.get("next")) if leaf.tensor.is_floating_point()]
+    rewards = ("reward", path(reward_key)[-1])
+    return [leaf.key for leaf in leaves(data, later) if leaf.key[-1] not in rewards]
 
 
 def _cleared(keep: Tensor | None, batch_dims: int, x: Tensor) -> Tensor:
-    if keep is not None and x.shape[batch_dims : keep.ndim] != keep.shape[batch_dims:]:
+    if keep is None:
+        return x
+    if x.shape[batch_dims : keep.ndim] != keep.shape[batch_dims:]:
         keep = any_within(keep, batch_dims)
-    return Validity(keep).clear(x)
+    return Mask(pad_right(keep, x.ndim)).clear(x)
 
 
 def _each_tensor(change: Any, out: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
-from torch import Tensor
+from torch import Tensor, nn
+from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ...data._recurrence import run_along_time
@@ -19,6 +20,8 @@ from .calls import Call
 from .mask_options import MaskOptions
 from .parameters import overriding
 from .terms import cover_terms
+
+_HOLDERS = (LossModule, ValueEstimatorBase)
 
 
 class Skipping(MaskOptions):
@@ -92,6 +95,9 @@ class Skipping(MaskOptions):
             self._was_unmasked = torch.zeros((), dtype=torch.bool, device="cpu")
         return out
 
+    def _is_flattened(self) -> bool:
+        return self._given is not None and self._given.seams is not None
+
     def _check_can_skip(self, data: TensorDictBase) -> None:
         """Refuse an option that needs the batch's shape."""
 
@@ -103,10 +109,18 @@ class Skipping(MaskOptions):
         return run_along_time(self._tensordict_networks())
 
     def _tensordict_networks(self) -> list[TensorDictModuleBase]:
-        """TorchRL keeps a functional network, and an estimator's, out of the children."""
-        parts = [*vars(self).values(), *self._modules.values()]
-        parts = [x.value_network if isinstance(x, ValueEstimatorBase) else x for x in parts]
-        return [part for part in parts if isinstance(part, TensorDictModuleBase)]
+        return _networks_within([self])
+
+
+def _networks_within(route: list[nn.Module]) -> list[TensorDictModuleBase]:
+    """The outermost ones in the last module. TorchRL keeps some in plain attributes."""
+    found = []
+    for part in (*vars(route[-1]).values(), *route[-1]._modules.values()):
+        if isinstance(part, TensorDictModuleBase) and not isinstance(part, _HOLDERS):
+            found.append(part)
+        elif isinstance(part, nn.Module) and not isinstance(part, TensorDictBase):
+            found += [] if any(part is x for x in route) else _networks_within([*route, part])
+    return found
 
 
 def refuse_to_skip(option: str, value: object) -> ValueError:

@@ -23,7 +23,7 @@ class GAE(MaskedEstimator, stock.GAE):
     never reads its next value. `average_gae` uses the valid steps alone. One scan serves whatever
     `vectorized` says.
 
-    It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `PPOLoss` does.
+    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
     """
 
     def value_estimate(
@@ -78,8 +78,7 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
     """
 
     def _per_agent(self, signal: Tensor, value: Tensor) -> Tensor:
-        is_flattened = self._given is not None and self._given.seams is not None
-        if is_flattened and not -value.ndim < self.agent_dim < 0:
+        if self._is_flattened() and not -value.ndim < self.agent_dim < 0:
             raise refuse_to_skip("agent_dim", self.agent_dim)
         return self._broadcast_to_agents(signal, value, self.agent_dim)
 

@@ -100,8 +100,7 @@ class MaskedEstimator(Skipping):
         return valid
 
     def _time_dim_of(self, data: TensorDictBase, time_dim: int | None) -> int:
-        is_flattened = self._given is not None and self._given.seams is not None
-        return 0 if is_flattened else self._get_time_dim(time_dim, data)
+        return 0 if self._is_flattened() else self._get_time_dim(time_dim, data)
 
     def _evaluate(
         self, data: TensorDictBase, params: Any, target_params: Any, time_dim: int | None

@@ -1,0 +1,117 @@
+"""`fill="skip"` in the losses and estimators that we compute. test_differential.py has more."""
+
+import pytest
+import torch
+from tensordict.nn import TensorDictSequential
+from torch import nn
+
+import torchrl_safe as safe
+from objectives.test_pipelines import NAMES, Pooled, build, outputs, transitions
+from support import (
+    FEATURES,
+    NAN,
+    assert_same,
+    close,
+    mlp,
+    padded,
+    reads,
+    results,
+    since,
+    stock,
+    twins,
+)
+
+pytestmark = pytest.mark.usefixtures("device", "float64")
+
+LOSSES = [name for name in NAMES if name != "GAE"]
+KEEP = [True, False, True, True, True, False, False, True]
+
+
+def normalised(size, key):
+    return reads(mlp(size).insert(1, nn.BatchNorm1d(8)), "observation", key)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_batch_norm_equals_stock_on_the_valid_rows(name):
+    ours, theirs = twins(lambda library: build(library, name, normalised))
+    ours.fill, data, keep = "skip", transitions(), torch.tensor(KEEP)
+    data["observation"][~keep] = NAN
+    assert_same(results(ours, padded(data, keep)), results(theirs, data[keep]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nothing_valid(name):
+    module = build(safe, name, lambda size, key: reads(mlp(size), "observation", key), fill="skip")
+    data = padded(
+        transitions((2, 4)).apply(lambda x: x * NAN if x.is_floating_point() else x),
+        torch.zeros(2, 4),
+    )
+    assert not any(
+        x.any() for k, x in outputs(module, data).items() if k.startswith(("loss", "grad", "adv"))
+    )
+
+
+@pytest.mark.parametrize("name", ["DiscreteSACLoss", "DQNLoss"])
+def test_priorities_go_back_to_their_rows_even_over_old_ones_in_a_locked_batch(name):
+    ours, theirs = twins(
+        lambda lib: build(lib, name, lambda n, key: reads(mlp(n), "observation", key))
+    )
+    ours.fill, data, keep = "skip", transitions(), torch.tensor(KEEP)
+    theirs(rows := data[keep])
+    data["td_error"] = torch.ones(8, *rows["td_error"].shape[1:])
+    ours(data := padded(data, keep).lock_())
+    close(data["td_error"][keep], rows["td_error"], 1e-9)
+    assert not data["td_error"][~keep].any()
+
+
+@pytest.mark.parametrize("name", ["ClipPPOLoss", "DQNLoss"])
+def test_a_recurrent_state_stops_at_each_seam(name):
+    def network(size, key):
+        gru = stock.GRUModule(FEATURES, 8, in_key="observation", out_key="features")
+        return TensorDictSequential(gru, reads(nn.Linear(8, size), "features", key))
+
+    loss, data = build(safe, name, network, reduction="none"), transitions((2, 4))
+    for step in (data, data["next"]):
+        step["is_init"] = torch.zeros(2, 4, 1, dtype=torch.bool)
+    key = "loss" if name == "DQNLoss" else "loss_critic"
+    loss.fill = "skip"
+    found = loss(padded(data, torch.tensor(KEEP).view(2, 4)))[key]
+    for stretch in ((0, slice(0, 1)), (0, slice(2, 4)), (1, slice(0, 1)), (1, slice(3, 4))):
+        close(found[stretch], loss(data[stretch])[key], 1e-9)
+
+
+def test_a_foreign_estimator_stops_at_each_seam():
+    def network(size, key):
+        return reads(mlp(size), "observation", key)
+
+    loss = build(safe, "DQNLoss", network, reduction="none")
+    loss.make_value_estimator(stock.TD1Estimator(gamma=0.9, value_network=None))
+    data = padded(transitions((2, 4)), torch.tensor(KEEP).view(2, 4))
+    data["next", "done"][:] = data["next", "terminated"][:] = False
+    expected, loss.fill = loss(data.copy())["loss"], "skip"
+    close(loss(data.copy())["loss"], expected)
+    loss.value_estimator.time_dim = 1
+    with pytest.raises(ValueError, match="`time_dim=1` needs the shape"):
+        loss(data)
+
+
+def test_a_jagged_observation():
+    ours, theirs = twins(
+        lambda lib: build(
+            lib, "A2CLoss", lambda n, key: reads(Pooled(FEATURES, n), "observation", key)
+        )
+    )
+    ours.fill, data, keep = "skip", transitions().exclude("observation"), torch.tensor(KEEP)
+    rows = [torch.randn(1 + index % 3, FEATURES) for index in range(8)]
+    kept = [x for x, counts in zip(rows, KEEP, strict=True) if counts]
+    sets = (torch.nested.nested_tensor(each, layout=torch.jagged) for each in (rows, kept))
+    found = results(ours, padded(data, keep).set("observation", next(sets)))
+    assert_same(found, results(theirs, data[keep].set("observation", next(sets))))
+
+
+@since(13)
+def test_agents_among_the_batch_dimensions_are_refused():
+    critic = reads(mlp(1), "observation", "state_value")
+    gae = safe.MultiAgentGAE(gamma=0.9, lmbda=0.9, value_network=critic, fill="skip", time_dim=0)
+    with pytest.raises(ValueError, match="`agent_dim=-2` needs the shape"):
+        gae(padded(transitions((4, 2)), torch.tensor(KEEP).view(4, 2)))
