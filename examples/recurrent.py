@@ -76,6 +76,11 @@ class Settings(OnPolicySettings, OffPolicySettings):
     n_steps: int = 3
     """The most rewards in one of DQN's targets."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.algorithm == "dqn" and self.batch_size % self.slice_len:
+            sys.exit(f"--batch-size must be a multiple of --slice-len, found {self.batch_size}.")
+
 
 def environment(settings: Settings, count: int, seed: int, gru: GRUModule) -> TransformedEnv:
     """It marks the start of each episode, and carries the GRU's state from step to step."""

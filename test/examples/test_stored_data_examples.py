@@ -35,3 +35,16 @@ def test_recurrent(algorithm, script, tmp_path):
     flags = "--frames 2048 --updates-per-batch 12"
     script(f"recurrent.py --algorithm {algorithm} {flags} --out", tmp_path)
     assert greedy_return(script("recurrent.py --frames 4096 --resume", tmp_path)) > 0.6
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "recurrent.py --batch-size 333 --algorithm dqn",
+        "offline.py --noise 2",
+        "offline.py --env CartPole-v1",
+    ],
+)
+def test_a_flag_that_cannot_work_is_refused_by_name(command, script):
+    with pytest.raises(SystemExit, match=f"^{command.split()[1]} must be"):
+        script(command)
