@@ -118,5 +118,5 @@ def main(settings: Settings, rl: Any) -> None:
 
 
 if __name__ == "__main__":
-    chosen = parse(Settings())
+    chosen = parse(Settings(), Settings(algorithm="iql", lr=0.1), by=("algorithm",))
     main(chosen, library(chosen.impl))

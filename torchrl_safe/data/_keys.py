@@ -6,6 +6,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
+from torch import Tensor
 
 Key = tuple[str, ...]
 
@@ -27,3 +28,10 @@ def require(data: TensorDictBase, key: NestedKey, role: str, remedy: str = "") -
             f"{sorted(data.keys(True, True), key=str)}. {remedy}"
         )
     return value
+
+
+def require_tensor(data: TensorDictBase, key: Key, argument: str) -> Tensor:
+    entry = require(data, key, argument, f"Add it, or name another entry with {argument}=...")
+    if not isinstance(entry, Tensor):
+        raise TypeError(f"`{argument}` must name a tensor, found {type(entry).__name__} at {key}.")
+    return entry

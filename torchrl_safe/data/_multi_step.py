@@ -17,7 +17,7 @@ from .._public import public
 from ..functional._mask import Mask, widen
 from ..functional._off_policy import n_step_sums
 from ._alignment import any_within, pad_right
-from ._keys import Key, path, require
+from ._keys import Key, path, require_tensor
 from ._ownership import Ownership
 from ._time import TRAJECTORY, VALID, at_steps, check_time, following
 from ._validity import Validity
@@ -109,7 +109,7 @@ def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
         out.set(key := path("next", group), _at_last_steps(data, key, last))
 
     for key in map(path, options.reward_keys):
-        reward = _entry(data, path("next", key), "reward_keys")
+        reward = require_tensor(data, path("next", key), "reward_keys")
         total = sums(widen(reward), links.get(key[:1], links[()]), options.gamma)
         out.set(path("next", key), total.to(reward.dtype) if reward.is_floating_point() else total)
         out.set(("next", "original_reward"), reward)
@@ -120,9 +120,9 @@ def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
 
 def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
     """The team's under `()`, and then those of each group that has flags or a mask of its own."""
-    done = _entry(data, path("next", options.done_key), "done_key")
+    done = require_tensor(data, path("next", options.done_key), "done_key")
     if (mask_key := path(options.mask_key or VALID)) not in _USUAL_MASKS:
-        _entry(data, mask_key, "mask_key")
+        require_tensor(data, mask_key, "mask_key")
     masks = _groups(data, [VALID, mask_key])
     flags = _groups(data, [path("next", key) for key in (options.done_key, *options.done_keys)])
     ids = data.get(TRAJECTORY, done.new_zeros(data.shape)).reshape(data.shape)
@@ -175,7 +175,3 @@ def _at_last_steps(data: TensorDictBase, key: Key, last: Tensor) -> TensorDictBa
     if outcome.batch_size != shape:
         outcome.batch_size = shape
     return outcome
-
-
-def _entry(data: TensorDictBase, key: Key, argument: str) -> Tensor:
-    return require(data, key, argument, f"Add it, or name another entry with {argument}=...")

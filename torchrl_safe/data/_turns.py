@@ -10,10 +10,8 @@ from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
 from ..functional._mask import as_bool, widen
-from ._keys import Key, path, require
-
-_VALID = ("collector", "mask")
-_TRAJECTORY = ("collector", "traj_ids")
+from ._keys import Key, path, require_tensor
+from ._time import TRAJECTORY, VALID, at_steps, check_time, following
 
 
 def own_turns(
@@ -45,29 +43,29 @@ def own_turns(
         `("collector", "mask")` saying which count. The other steps hold zeros. A masked turn keeps
         its place, and so does a break for padding, so that an estimator stops there.
     """
-    _check_time(data)
+    check_time(data)
     if terminated_key == "terminated" and data.get(("next", "terminated"), None) is None:
         data = data.copy().set(
-            ("next", "terminated"), _entry(data, path("next", done_key), "done_key")
+            ("next", "terminated"), require_tensor(data, path("next", done_key), "done_key")
         )
     turn = _per_step(data, path(turn_key), "turn_key")
     next_turn = _per_step(data, path("next", turn_key), "turn_key")
     done = _per_step(data, path("next", done_key), "done_key")
     terminated = _per_step(data, path("next", terminated_key), "terminated_key")
-    reward = _entry(data, path("next", reward_key), "reward_key")
+    reward = require_tensor(data, path("next", reward_key), "reward_key")
 
     valid = torch.ones_like(turn, dtype=torch.bool)
-    if data.get(_VALID, None) is not None:
-        valid = as_bool(_per_step(data, _VALID, "data"), "collector/mask")
+    if data.get(VALID, None) is not None:
+        valid = as_bool(_per_step(data, VALID, "data"), "collector/mask")
     turn = _read(turn, valid, "turn_key")
     terminated = _read(terminated, valid, "terminated_key")
-    pauses = ~_following(valid)
+    pauses = ~following(valid)
     is_seam = _changes_trajectory(data, valid) & valid & ~pauses
     done = _read(done, valid, "done_key") | terminated | is_seam
     is_cut = done | pauses | ~valid
 
     # Every step is in one span. Those that start with no turn are never looked at again.
-    is_last = is_cut | _following(turn)
+    is_last = is_cut | following(turn)
     span = is_last.cumsum(-1) - is_last.long()
     steps = torch.arange(turn.shape[-1], device=turn.device).expand_as(turn)
     last = _place(steps, span, is_last).gather(-1, span)
@@ -79,7 +77,7 @@ def own_turns(
     slot = width.cumsum(-1) - width
     source, keep = _place(steps, slot, counts), _place(counts, slot, counts)
 
-    out = _take(data.exclude("next", _VALID), source, keep)
+    out = _take(data.exclude("next", VALID), source, keep)
     outcome = data.get("next").copy().set(reward_key, _span_sums(reward, span))
     stored = outcome.get(done_key)
     outcome.set(done_key, stored.masked_fill(is_seam.view_as(stored), 1))
@@ -88,28 +86,11 @@ def own_turns(
         # An episode may open off turn, and a recurrent state must not run on into it.
         follows_end = _place(done.gather(-1, last), slot + 1, turn)
         out.set("is_init", is_init | (keep & follows_end).view_as(is_init))
-    return out.set(_VALID, keep)
-
-
-def _check_time(data: TensorDictBase) -> None:
-    if not isinstance(data, TensorDictBase):
-        raise TypeError(f"`data` must be a tensordict, found {type(data).__name__}.")
-    if not data.batch_dims or "time" in data.names[:-1]:
-        raise ValueError(
-            f"`data` must have time as its last batch dimension, found batch size "
-            f"{list(data.batch_size)} with the names {data.names}."
-        )
-
-
-def _entry(data: TensorDictBase, key: Key, argument: str) -> Tensor:
-    entry = require(data, key, argument, f"Add it, or name another entry with {argument}=...")
-    if not isinstance(entry, Tensor):
-        raise TypeError(f"`{argument}` must name a tensor, found {type(entry).__name__} at {key}.")
-    return entry
+    return out.set(VALID, keep)
 
 
 def _per_step(data: TensorDictBase, key: Key, argument: str) -> Tensor:
-    entry = _entry(data, key, argument)
+    entry = require_tensor(data, key, argument)
     if entry.shape[data.batch_dims :].numel() != 1:
         raise ValueError(
             f"`{argument}`: {key} has shape {tuple(entry.shape)}, but must have one value for each "
@@ -124,17 +105,12 @@ def _read(flag: Tensor, wanted: Tensor, argument: str) -> Tensor:
     return as_bool(flag.masked_fill(~wanted, 0), argument)
 
 
-def _following(x: Tensor) -> Tensor:
-    """Each step's successor, and 0 after the last."""
-    return torch.cat([x[..., 1:], torch.zeros_like(x[..., :1])], -1)
-
-
 def _changes_trajectory(data: TensorDictBase, valid: Tensor) -> Tensor:
     """Where rollouts were joined end to end, only the collector's ids show the seam."""
-    if data.get(_TRAJECTORY, None) is None:
+    if data.get(TRAJECTORY, None) is None:
         return torch.zeros_like(valid)
-    ids = _per_step(data, _TRAJECTORY, "data")
-    return ids != _following(ids)
+    ids = _per_step(data, TRAJECTORY, "data")
+    return ids != following(ids)
 
 
 def _place(x: Tensor, slot: Tensor, chosen: Tensor) -> Tensor:
@@ -155,11 +131,7 @@ def _span_sums(reward: Tensor, span: Tensor) -> Tensor:
 
 
 def _take(data: TensorDictBase, steps: Tensor, keep: Tensor) -> TensorDictBase:
-    """Indexing, unlike `gather`, also takes ragged groups and entries that are not tensors."""
-    rows = torch.meshgrid(
-        *(torch.arange(n, device=steps.device) for n in steps.shape), indexing="ij"
-    )
-    taken = data[(*rows[:-1], steps)].masked_fill(~keep, 0)
+    taken = at_steps(data, steps).masked_fill(~keep, 0)
     return _blank_non_tensors(taken, keep).refine_names(*data.names)
 
 
