@@ -157,7 +157,7 @@ class Policy:
             return valid
         # The totals of booleans are counts.
         count = self._sum([head.acting.keep.long() for head in heads])  # type: ignore[union-attr]
-        return Validity(count > 0, None, valid.group, valid.fill, valid.owners, valid.seams)
+        return Validity(count > 0, None, valid.group, valid.fill, valid.seams, owners=valid.owners)
 
 
 def suffixed(key: Key, suffix: str) -> Key:
