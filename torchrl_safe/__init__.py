@@ -74,7 +74,7 @@ from .objectives import (
     masked,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DAPO",
