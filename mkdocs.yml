@@ -1,26 +1,35 @@
 site_name: torchrl_safe
+validation:
+  anchors: warn
 nav:
   - The guarantee: index.md
-  - Moving from TorchRL: from-torchrl.md
-  - Which losses are covered: losses.md
-  - Write your own loss: own-loss.md
-  - Trainers: trainers.md
-  - Examples: examples.md
-  - Games: games.md
-  - Actions of several parts: actions.md
-  - Offline RL: offline.md
-  - Recurrent agents: recurrent.md
-  - Multi-agent: multi-agent.md
-  - Language models:
-      - Training with GRPO: language-models.md
-      - TorchRL's losses: llm-torchrl.md
-      - Packed rows, tools and samplers: llm-rollouts.md
-      - Fine-tuning and DPO: llm-fine-tuning.md
-      - Large models and many processes: llm-scale.md
-  - Deployment: deployment.md
-  - The leak audit: audit.md
+  - Tutorial: tutorial.md
+  - Tasks:
+      - Moving from TorchRL: from-torchrl.md
+      - TorchRL's trainers: trainers.md
+      - The example scripts: examples.md
+      - Games: games.md
+      - Actions of several parts: actions.md
+      - Multi-agent: multi-agent.md
+      - Offline RL: offline.md
+      - Recurrent agents: recurrent.md
+      - Language models:
+          - Training with GRPO: language-models.md
+          - TorchRL's losses: llm-torchrl.md
+          - Packed rows, tools and samplers: llm-rollouts.md
+          - Fine-tuning and DPO: llm-fine-tuning.md
+          - Large models and many processes: llm-scale.md
+      - Write your own loss: own-loss.md
+      - The leak audit: audit.md
+      - Deployment: deployment.md
+  - Reference:
+      - Which losses are covered: losses.md
+      - Masks and limits: masks.md
+      - Differences from TorchRL: differences.md
+      - What the audit covers: audit-rules.md
+      - Upgrading from 0.2: upgrading.md
+      - Every public name: reference.md
   - Benchmarks: benchmarks.md
-  - Reference: reference.md
   - The code: code.md
 plugins:
   - search

@@ -11,10 +11,18 @@ from support import IS_OLD, stock
 from torchrl_safe import testing
 
 ROOT = Path(__file__).parents[1]
+
+
+def scripts(page):
+    """Each block stands alone, but those of the tutorial make one script."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+    return ["\n".join(blocks)] if page.stem == "tutorial" else blocks
+
+
 BLOCKS = [
     pytest.param(page.stem, code, id=f"{page.stem}-{index}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+    for index, code in enumerate(scripts(page))
 ]
 
 
@@ -22,7 +30,7 @@ BLOCKS = [
 def test_code_runs(page, code):
     if "benchmarl" in code:
         pytest.importorskip("benchmarl")
-    if "GymEnv" in code:
+    if "GymEnv" in code or "gymnasium" in code:
         pytest.importorskip("gymnasium")
     if IS_OLD and (page == "trainers" or "MAPPOLoss" in code or "transformers" in code):
         pytest.skip("this recipe is for TorchRL 0.15")
