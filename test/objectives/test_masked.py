@@ -1,6 +1,7 @@
 """`masked` on a user's own classes and functions."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
 import warnings
@@ -8,7 +9,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, tensorclass
 from torch import nn
 from torchrl.objectives import LossModule
 
@@ -122,12 +123,12 @@ def test_a_function_takes_the_options_at_either_place():
     Out = namedtuple("Out", ["mean", "rows"])
 
     def centred(scale, data, weights, *, shift=0):
-        x = scale * data["observation"][:, 0] * weights + shift
+        x = scale * data["observation"][:, 0] * weights[0] + shift
         return Out(x.mean(), x - x.mean())
 
     data, keep = transitions().set("ok", torch.tensor(KEEP)), torch.tensor(KEEP)
-    weights = torch.rand(8).masked_fill(~keep, NAN)
-    expected = centred(2, data[keep], weights[keep], shift=1)
+    weights = torch.rand(8)  # as many as there are rows, by chance
+    expected = centred(2, data[keep], weights, shift=1)
     for found in (
         safe.masked(centred, loss_mask_key="ok")(2, data, weights, shift=1),
         safe.masked(loss_mask_key="ok")(centred)(2, data=data, weights=weights, shift=1),
@@ -276,10 +277,74 @@ def test_the_flags_that_a_loss_gets_at_a_seam():
     assert read(data)["done"].dtype == torch.bool
 
 
-def test_the_batch_may_be_any_argument_and_an_ensemble_may_come_first():
-    data, keep = transitions(), torch.tensor(KEEP)
-    twice = safe.masked(lambda first, data: torch.stack([first["action"], data["action"]]))
-    close(twice(data, padded(data, KEEP)), (data["action"] * keep[:, None]).expand(2, 8, 2), 0)
+def test_another_batch_is_left_alone_and_an_ensemble_may_come_first():
+    data, keep, log = transitions(), torch.tensor(KEEP), {}
+
+    @safe.masked
+    def terms(expert, data, log):
+        log["rows"] = len(expert), len(data)
+        return torch.stack([data["action"]] * 2)
+
+    close(terms(data, padded(data, KEEP), log), (data["action"] * keep[:, None]).expand(2, 8, 2), 0)
+    assert log == {"rows": (8, 5)}
+    with pytest.raises(ValueError, match="found 2 that have a mask"):
+        terms(padded(data, KEEP), padded(data, KEEP), log)
+
+
+class Scaled(LossModule):
+    def set_loss_weight(self, weight):
+        self.weight = weight
+
+    def forward(self, batch):
+        return Result(batch.get("x").mean(), batch.get("x"))
+
+
+@dataclasses.dataclass
+class Result:
+    mean: torch.Tensor
+    rows: torch.Tensor
+
+
+@tensorclass
+class Rows:
+    x: torch.Tensor
+    valid: torch.Tensor
+
+
+def rows(kind=TensorDict):
+    return kind(
+        x=torch.tensor([1, NAN, 3]), valid=torch.tensor([True, False, True]), batch_size=[3]
+    )
+
+
+@pytest.mark.parametrize("kind", [TensorDict, Rows])
+def test_a_dataclass_as_the_result_and_a_tensorclass_as_the_batch(kind):
+    loss = safe.masked(Scaled)(loss_mask_key="valid")
+    out = loss(rows(kind))
+    assert out.mean == 2 and out.rows.tolist() == [1, 0, 3]
+    loss.set_loss_weight(0.5)
+    with pytest.raises(TypeError, match="got a dict that holds a mask"):
+        loss(rows().to_dict())
+
+
+def test_what_the_class_sets_itself_stays():
+    class InItsConstructor(Scaled):
+        def __init__(self):
+            super().__init__()
+            self.loss_mask_key, self.group = "valid", nn.Identity()
+
+    class OnTheClass(Scaled):
+        loss_mask_key, group = "valid", "agents"
+
+    for cls, group in ((InItsConstructor, nn.Identity), (OnTheClass, str)):
+        loss = safe.masked(cls)()
+        assert loss(rows()).mean == 2 and isinstance(loss.group, group)
+        assert safe.masked(cls)(loss_mask_key="auto")(rows()).mean.isnan()
+
+
+def test_a_single_step():
+    loss = safe.masked(Scaled)(loss_mask_key="valid")
+    assert [loss(step).mean for step in rows()] == [1, 0, 3]
 
 
 def test_a_terms_entry_outside_the_group_is_one_agents():

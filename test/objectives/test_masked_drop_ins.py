@@ -349,3 +349,16 @@ def test_a_static_fill_compiles_whole(keep, pytestconfig):
     torch.compiler.reset()
     loss.compile(fullgraph=True, backend=pytestconfig.getoption("backend"))
     assert_same(step(loss, data), expected)
+
+
+@needs_new
+@pytest.mark.parametrize("name", ["CQLLoss", "CrossQLoss"])
+def test_the_temperatures_term_of_cql_and_crossq(name, keep):
+    ours, theirs = twins(lambda library: build(library, name, alpha_init=2.0))
+    found, whole = [], transitions((10,))
+    for loss, data in ((ours, spoiled(whole, keep)), (theirs, whole[keep])):
+        torch.manual_seed(2)
+        metadata = loss.actor_loss(data)[1]
+        term = loss.alpha_loss(metadata if name == "CQLLoss" else metadata["log_prob"], data)
+        found.append(flattened(term))
+    assert_same(*found)

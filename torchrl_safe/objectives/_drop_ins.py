@@ -15,6 +15,7 @@ from ..data._recurrence import stored_next
 from ..data._validity import Validity
 from ..functional._mask import Mask
 from ._masked import Masked
+from ._shared.mask_options import AUTO_KEYS
 from ._shared.signatures import drop_in
 from ._shared.skipping import refuse_to_skip
 
@@ -27,6 +28,7 @@ class TorchRLLoss(Masked):
 
     _reads_mask = True
     _takes_weights = False
+    _row_arguments = ("log_prob", "tensordict")  # the second is what CQL calls its log-probs
 
     def _batch_statistic(self) -> str | None:
         """What the loss takes over the whole batch, whatever its mask."""
@@ -40,8 +42,9 @@ class TorchRLLoss(Masked):
             raise NotImplementedError(f"{self._refusal(is_per_agent)} Or upgrade to TorchRL 0.14.")
 
     def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity) -> dict[str, Any]:
+        inputs.exclude(*AUTO_KEYS, inplace=True)  # which some versions read in any case
         if valid.keep is None:
-            return {"_loss_mask_key": "auto"}
+            return {"_loss_mask_key": None}
         if _compat.REDUCES_UNDER_A_MASK:
             return super()._hand_over_mask(inputs, valid)
         if not self._takes_weights:  # nothing counts

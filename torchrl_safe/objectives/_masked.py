@@ -37,7 +37,8 @@ def masked(
 
     By default it gets a flat batch of the rows that count, and what it returns or writes for each
     row goes back to that row's place, with 0 elsewhere. If no row counts, its results and their
-    gradients are 0. NaN and ±inf in a terminated step's next state are replaced.
+    gradients are 0. Other arguments are passed as they are. NaN and ±inf in a terminated step's
+    next state are replaced.
 
     On a class, that covers `forward`, and each public method with "loss" in its name or an argument
     called `tensordict`. The subclass that is returned takes the next three arguments itself. On a
@@ -100,6 +101,9 @@ def _masked_class(loss: type, reads_mask: bool) -> type:
         )
     names = ("__module__", "__qualname__", "__doc__")
     namespace = {name: getattr(loss, name) for name in names} | {"_reads_mask": reads_mask}
+    for theirs, ours in (("loss_mask_key", "_loss_mask_key"), ("group", "group")):
+        if isinstance(value := getattr(loss, theirs, None), str | tuple | list):
+            namespace[ours] = value  # which our property would hide
     bases = (loss,) if is_covered else (Masked, loss)
     return show_arguments(types.new_class(loss.__name__, bases, {}, lambda x: x.update(namespace)))
 

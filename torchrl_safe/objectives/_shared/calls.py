@@ -30,30 +30,40 @@ class Call:
     def run(self) -> Any:
         return self.method(self.module, *self.args, **self.kwargs)
 
-    def option(self, name: str) -> Any:
-        if len(self.args) < 2:
-            return self.kwargs.get(name)
-        names = list(inspect.signature(self.method).parameters)[1:]
-        return (dict(zip(names, self.args, strict=False)) | self.kwargs).get(name)
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self._names(), self.args, strict=False)) | self.kwargs
+
+    def _names(self) -> list[str]:
+        """Those of the positional arguments, if there are others than the batch."""
+        count = len(self.args)
+        known = list(inspect.signature(self.method).parameters)[1:] if count > 1 else []
+        return (known + [""] * count)[:count]
 
     def through(
         self, inputs: TensorDictBase, take: Change, put: Change, run: Callable[[Call], Any]
     ) -> Any:
         """`run` the call on `inputs`, a copy of the batch that may have other rows.
 
-        Other arguments that have a value for each row go through `take`. What is returned or
+        The module's `_row_arguments` go through `take`. What is returned or
         written for each row comes back through `put`.
         """
         outer, inner = self.data.batch_size, inputs.batch_size
-        # Or the old priorities would be overwritten in place, and the new ones go unnoticed.
-        priority = getattr(getattr(self.module, "tensor_keys", None), "priority", None)
-        inputs = stacked(inputs if priority is None else inputs.exclude(priority))
+        inputs = stacked(inputs)
         before = {(leaf.key, leaf.members): leaf.tensor for leaf in leaves(inputs)}
+        # TorchRL overwrites old priorities in place, which would go unnoticed.
+        priority = getattr(getattr(self.module, "tensor_keys", None), "priority", None)
+        for leaf in leaves(inputs, [] if priority is None else [priority]):
+            leaf.replace(leaf.tensor.clone())
 
-        def taken(x: Any, _: Any) -> Any:
-            return inputs if x is self.data else _on_rows(take, x, outer, inner, lambda _: (0,))
+        def taken(name: str, value: Any) -> Any:
+            if value is self.data:
+                return inputs
+            if name not in self.module._row_arguments:
+                return value
+            return mapped(lambda x, _: _on_rows(take, x, outer, inner, lambda _: (0,)), value)
 
-        args, kwargs = mapped(taken, (self.args, self.kwargs))
+        args = tuple(map(taken, self._names(), self.args))
+        kwargs = {name: taken(name, value) for name, value in self.kwargs.items()}
         out = run(replace(self, args=args, kwargs=kwargs, data=inputs))
 
         written = [x.key for x in leaves(inputs) if x.tensor is not before.get((x.key, x.members))]

@@ -24,7 +24,7 @@ from ...functional._checks import assert_async
 from ...functional._graph import graph_leaves
 from ...functional._mask import Mask
 from .calls import Call
-from .mask_options import AUTO_KEYS, MaskKey, MaskOptions
+from .mask_options import MaskKey, MaskOptions
 from .parameters import overriding
 from .skipping import Skipping
 from .terms import NEEDS_THE_BATCH, mapped
@@ -36,6 +36,20 @@ _OF_THE_TERMS += ["advantage", "value_target", "value"]
 _Keys = namedtuple("_Keys", _OF_THE_TERMS)  # type: ignore[misc]
 
 
+class _Absent:
+    """Hides an inherited property, since its name may be the covered loss's own."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        raise AttributeError
+
+
+class _Default(str):
+    """Can be told from the same text, passed on purpose."""
+
+
+_AUTO = _Default("auto")
+
+
 class Covering(Skipping):
     """Comes before any loss in the bases, and prepares each call of its terms."""
 
@@ -45,19 +59,24 @@ class Covering(Skipping):
     _reads_mask = False
     # Whether a terminal next state is only there to be bootstrapped from.
     _bootstraps = True
-    group = None  # a plain attribute, since the name may be the covered loss's own
+    _row_arguments: tuple[str, ...] = ()
+    group = _Absent()
 
     def __init__(
         self,
         *args: Any,
-        loss_mask_key: MaskKey = "auto",
+        loss_mask_key: MaskKey = _AUTO,
         fill: str | None = None,
         agent_keys: list[NestedKey] | None = None,
         **kwargs: Any,
     ) -> None:
         super(MaskOptions, self).__init__(*args, **kwargs)
         self._guessed = []
-        self.loss_mask_key, self.agent_keys = loss_mask_key, agent_keys
+        # What is not passed stays as the loss's own constructor has set it.
+        if loss_mask_key is not _AUTO:
+            self.loss_mask_key = loss_mask_key
+        if agent_keys is not None:
+            self.agent_keys = agent_keys
         if fill is not None:
             self.fill = fill
 
@@ -70,7 +89,8 @@ class Covering(Skipping):
         return True
 
     def _call_without_batch(self, call: Call) -> Any:
-        if self._was_unmasked is not None:
+        has_data = any(isinstance(x, Tensor | dict) for x in (*call.args, *call.kwargs.values()))
+        if has_data and self._was_unmasked is not None:
             assert_async(self._was_unmasked, NEEDS_THE_BATCH.format(name=call.method.__name__))
         return call.run()
 
@@ -105,7 +125,7 @@ class Covering(Skipping):
     def _prepared(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
         """A copy with every masked row filled, and with harmless terminal states."""
         networks, keys = self._tensordict_networks(), self._usual_keys()
-        inputs = valid.inputs(data.exclude(*AUTO_KEYS), *networks, keys=list(data.keys()))
+        inputs = valid.inputs(data, *networks, keys=list(data.keys()))
         ends = [inputs.get(path("next", key), None) for key in (keys.done, keys.terminated)]
         if ends == [None, None]:
             return inputs
@@ -127,7 +147,7 @@ class Covering(Skipping):
             device = leaves(inputs)[0].tensor.device
             every = torch.ones(inputs.batch_size, dtype=torch.bool, device=device)
             inputs.set(MASK, valid.within(every).keep)
-        return {"_loss_mask_key": "auto"}
+        return {"_loss_mask_key": MASK if self._reads_mask else None}
 
     def _check_reads_mask(self, is_per_agent: bool) -> None:
         if not self._reads_mask:

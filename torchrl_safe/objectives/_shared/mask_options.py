@@ -38,7 +38,7 @@ class MaskOptions(TensorDictModuleBase):
     _fill = "zeros"
     _agent_keys: list[NestedKey] | None = None
     _ranks: _Shared | None = None
-    _guessed: list[Key]
+    _guessed: list[Key] = []  # noqa: RUF012 - each instance gets its own
     _fills: tuple[str, ...] = ("zeros", "copy")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -65,9 +65,6 @@ class MaskOptions(TensorDictModuleBase):
         self.fill = fill
         self.group = group
         self.agent_keys = agent_keys
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_guessed": []} | state)
 
     @property
     def loss_mask_key(self) -> MaskKey:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
+from ...data._keys import path
 from ...data._recurrence import run_along_time
 from ...data._selection import Selection, stacked
 from ...data._validity import Validity
 from .calls import Call
-from .mask_options import MaskOptions
+from .mask_options import AUTO_KEYS, MaskOptions
 from .parameters import overriding
 from .terms import cover_terms
 
@@ -34,6 +36,8 @@ class Skipping(MaskOptions):
     _was_unmasked: Tensor | None = None
     # The outputs whose first dimension runs over an ensemble, and whose second over the rows.
     _ensemble_outputs: tuple[str, ...] = ()
+    # The arguments besides the batch that have a value for each row.
+    _row_arguments: tuple[str, ...] = ("next_value", "log_prob")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -47,7 +51,13 @@ class Skipping(MaskOptions):
         return self._fill == "skip"
 
     def _call_term(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        batches = [x for x in (*args, *kwargs.values()) if isinstance(x, TensorDictBase)]
+        given = (*args, *kwargs.values())
+        batches = [x for x in given if is_tensor_collection(x)]
+        if not batches and any(isinstance(x, dict) and self._has_mask(x) for x in given):
+            raise TypeError(
+                f"`{method.__name__}` got a dict that holds a mask, and can only mask a "
+                "tensordict. Pass TensorDict(batch, batch_size=...)."
+            )
         if not batches and method.__name__ == "forward":
             return self._forward_from_tensors(*args, **kwargs)
         if not batches:
@@ -60,10 +70,20 @@ class Skipping(MaskOptions):
 
     def _batch_among(self, batches: list[TensorDictBase]) -> TensorDictBase:
         """The one with a mask, or else the first."""
-        for data in batches if len(batches) > 1 else ():
-            if any(data.get(key, None) is not None for key in self._mask_keys(data)):
-                return data
-        return batches[0]
+        masked = [data for data in batches if self._has_mask(data)] if len(batches) > 1 else []
+        if any(data is not masked[0] for data in masked):
+            raise ValueError(
+                f"A term can mask one batch, found {len(masked)} that have a mask. Give each a "
+                "call of its own, or put them into one tensordict under one mask."
+            )
+        return (masked or batches)[0]
+
+    def _has_mask(self, data: Any) -> bool:
+        usual = AUTO_KEYS if self._loss_mask_key is not None else ()
+        keys = [*usual, *self._named_mask_keys()]
+        if isinstance(data, dict):
+            return any(key in data or path(key)[0] in data for key in keys)
+        return any(data.get(key, None) is not None for key in keys)
 
     @dispatch
     def _forward_from_tensors(self, tensordict: TensorDictBase, **options: Any) -> Any:
@@ -79,13 +99,20 @@ class Skipping(MaskOptions):
 
     def _call_skipping(self, call: Call, valid: Validity) -> Any:
         data = call.data
+        assert valid.keep is not None
+        if not (data.batch_dims or valid.keep.ndim):  # a single step
+            is_empty = not valid.keep
+            valid = replace(valid, fill="copy") if is_empty else replace(valid, keep=None)
+            return self._call_in_place(call, valid, is_empty)
         if not data.batch_dims:
             raise ValueError(
                 'fill="skip" needs the rows as batch dimensions, found a tensordict of batch size '
                 "[]. Set its `batch_size`."
             )
         self._check_can_skip(data)
-        rows = Selection(valid, data.batch_size, self._time_dim_of(data, call.option("time_dim")))
+        rows = Selection(
+            valid, data.batch_size, self._time_dim_of(data, call.arguments().get("time_dim"))
+        )
         run = partial(self._call_in_place, valid=rows.valid, is_empty=rows.is_empty)
         if rows.is_whole:
             return run(call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -45,7 +46,7 @@ def _covered(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def mapped(change: Callable[[Any, Any], Any], value: Any, name: Any = None) -> Any:
-    """`change(x, its name)` for each tensor and tensordict in tuples, lists and dicts."""
+    """`change(x, its name)` for each tensor and tensordict in a structure of plain containers."""
     if isinstance(value, Tensor) or is_tensor_collection(value):
         return change(value, name)
     if isinstance(value, dict):
@@ -53,4 +54,7 @@ def mapped(change: Callable[[Any, Any], Any], value: Any, name: Any = None) -> A
     if isinstance(value, tuple | list):
         items = [mapped(change, x) for x in value]
         return getattr(value, "_make", type(value))(items)  # a named tuple has _make
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
+        return dataclasses.replace(value, **mapped(change, fields))
     return value
