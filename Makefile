@@ -18,9 +18,10 @@ demo: .venv/.examples
 test: .venv/.everything
 	$(BIN)/python $(PYTEST)
 
+# The functions import torch alone, which both environments share.
 test-benchmarl: .venv-benchmarl/.everything
 	$(OLD_BIN)/python -c "import torchrl_safe.benchmarl"
-	$(OLD_BIN)/python $(PYTEST)
+	$(OLD_BIN)/python $(PYTEST) --ignore test/functional
 
 # The versions between those two, against their own classes.
 test-versions: $(VERSIONS:%=.venv/torchrl-%)

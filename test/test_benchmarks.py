@@ -39,7 +39,7 @@ def test_the_shadow_holds_and_can_fail(monkeypatch, tmp_path):
             return super().forward(tensordict) * 1.0001
 
     monkeypatch.setattr(torchrl_safe, "DiscreteSACLoss", SlightlyOff)
-    assert shadow.main(settings) == 1
+    assert shadow.main(dataclasses.replace(settings, overwrite=True)) == 1
 
 
 def test_the_sampling_check_holds_and_can_fail():

@@ -241,6 +241,7 @@ def test_the_signature_is_torchrls_with_four_more_arguments(name):
     ("name", "method", "since"),
     [
         ("DiscreteSACLoss", "_alpha", 11),
+        ("KLPENPPOLoss", "_set_in_keys", 11),
         ("GAE", "_sanitize_next_obs_nan", 13),
         ("TD0Estimator", "_sanitize_next_obs_nan", 13),
     ],
@@ -268,7 +269,7 @@ def test_no_other_private_method_is_overridden(name):
         if key[0] == "_" != key[1] and isinstance(x, property | staticmethod | type(build))
     }
     overridden = {key for key in own if hasattr(getattr(stock, name), key)}
-    assert overridden <= {"_alpha", "_sanitize_next_obs_nan"}
+    assert overridden <= {"_alpha", "_sanitize_next_obs_nan", "_set_in_keys"}
 
 
 def test_the_version_is_the_packages():
