@@ -11,7 +11,9 @@ from ..functional._checks import sizes_clash
 
 
 def pad_right(x: Tensor, ndim: int) -> Tensor:
-    return x if x.ndim == ndim else x.reshape(x.shape + (1,) * (ndim - x.ndim))
+    for _ in range(ndim - x.ndim):  # for the usual one or none, quicker than `reshape`
+        x = x.unsqueeze(-1)
+    return x
 
 
 def with_ndim(x: Tensor, ndim: int) -> Tensor:

@@ -50,8 +50,8 @@ def stored_next(data: TensorDictBase, network: nn.Module) -> TensorDictBase | di
     Along time, a recurrent module blanks the next states of all steps but a sequence's last. The
     pass over the next states needs that of the first.
     """
-    is_at_risk = data.get("next", None) is not None and run_along_time([network])
-    return data.select("next").copy() if is_at_risk else {}
+    is_at_risk = all(data.get(key, None) is not None for key in ("next", "is_init"))
+    return data.select("next").copy() if is_at_risk and run_along_time([network]) else {}
 
 
 def under_vmap(networks: Iterable[nn.Module | None], call: Callable[..., Any], *args: Any) -> Any:

@@ -45,7 +45,9 @@ class Validity(Mask):
     seams: Tensor | None = None
 
     def keep_for(self, x: Tensor) -> Tensor | None:
-        return None if self.keep is None else pad_right(fit(self.keep, x.shape), x.ndim)
+        if self.keep is None or self.keep.shape == x.shape:
+            return self.keep
+        return pad_right(fit(self.keep, x.shape), x.ndim)
 
     def within(self, keep: Tensor | None) -> Validity:
         """What counts here and in `keep` as well."""

@@ -29,7 +29,7 @@ class DQNLoss(QLearning, objectives.DQNLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
-        valid, evaluate = self._validity(tensordict), self._q_function()
+        valid, evaluate = self._validity(tensordict), self._q_function(is_read=False)
         current = valid.inputs(tensordict, self.value_network)
         q = evaluate(current, self.value_network_params, valid, is_trained=True)
 

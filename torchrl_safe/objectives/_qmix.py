@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import dispatch
+from tensordict.nn import TensorDictModule, dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives import multiagent
@@ -17,6 +17,7 @@ from ..data._validity import Validity
 from ..functional._mask import as_bool
 from ._shared.mask_options import AUTO_KEYS
 from ._shared.parameters import holding
+from ._shared.perceptrons import is_altered
 from ._shared.q_function import QFunction
 from ._shared.q_learning import QLearning
 from ._shared.signatures import drop_in
@@ -36,7 +37,7 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
-        valid, evaluate = self._validity(tensordict), self._q_function()
+        valid, evaluate = self._validity(tensordict), self._q_function(self._mixer_reads_more())
         current = valid.inputs(tensordict, self.local_value_network, self.mixer_network)
         q = evaluate(current, self.local_value_network_params, valid, is_trained=True)
 
@@ -50,6 +51,14 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     def _data_keys(self) -> list[NestedKey]:
         later = [path("next", key) for key in self._named_mask_keys() if key not in AUTO_KEYS]
         return [*super()._data_keys(), *later]
+
+    def _mixer_reads_more(self) -> bool:
+        """Whether it may read more of what the agents' network writes than the chosen values."""
+        mixer = self.mixer_network
+        if type(mixer) is not TensorDictModule or is_altered(mixer):
+            return True
+        written = self.local_value_network.out_keys
+        return any(key in written and key != self.tensor_keys.local_value for key in mixer.in_keys)
 
     def _survivors(self, data: TensorDictBase, valid: Validity, agents: torch.Size) -> Validity:
         """The agents that count in the next state too, by the masks that "next" holds."""

@@ -109,9 +109,10 @@ class Covering(Skipping):
         valid = self._with_terms_for_each_agent(valid, call.data)
         if valid.keep is not None and not is_empty:
             self._check_reads_mask(valid.keep.ndim > call.data.batch_dims)
-        run = partial(under_vmap, self._tensordict_networks(), Call.run)
+        networks = self._tensordict_networks()
+        run = partial(under_vmap, networks, Call.run)
         clear = partial(_cleared, valid.keep, call.data.batch_dims)
-        inputs = self._prepared(call.data, valid)
+        inputs = self._prepared(call.data, valid, networks)
         options = self._hand_over_mask(inputs, valid)
         with overriding(self, _given=valid, **options), _kept(self.buffers() if is_empty else ()):
             out = call.through(inputs, clear, clear, run)
@@ -122,9 +123,11 @@ class Covering(Skipping):
             _zero_with_zero_gradients if is_empty else Mask(valid.keep.any()).clear, out
         )
 
-    def _prepared(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
+    def _prepared(
+        self, data: TensorDictBase, valid: Validity, networks: list[Any]
+    ) -> TensorDictBase:
         """A copy with every masked row filled, and with harmless terminal states."""
-        networks, keys = self._tensordict_networks(), self._usual_keys()
+        keys = self._usual_keys()
         inputs = valid.inputs(data, *networks, keys=list(data.keys()))
         ends = [inputs.get(path("next", key), None) for key in (keys.done, keys.terminated)]
         if ends == [None, None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from tensordict.utils import NestedKey
@@ -15,9 +16,11 @@ from ...data._keys import require
 from ...data._recurrence import stored_next
 from ...data._validity import Validity
 from ...functional._critics import chosen_value
-from ...functional._mask import as_bool
+from ...functional._mask import Mask, as_bool
 from .parameters import holding
 from .perceptrons import Perceptron, is_altered
+
+_SEQUENCES = (TensorDictSequential, SafeSequential, QValueActor, modules.QValueActor)
 
 
 class QValues(NamedTuple):
@@ -29,6 +32,7 @@ class QValues(NamedTuple):
     outputs: TensorDictBase
     action_space: str
     marks_ties: bool
+    has_chosen: bool  # whether `outputs` holds the choice
 
     def of(self, action: Tensor) -> Tensor:
         """`Q(s, a)`."""
@@ -37,11 +41,19 @@ class QValues(NamedTuple):
 
     def best(self, value_key: NestedKey) -> Tensor:
         """`max Q(s, ·)` over the legal actions."""
+        if not self.has_chosen:
+            return self.acting.clear(self._ranked().amax(-1))
         best = self._untied(require(self.outputs, value_key, "value"))
         return self.acting.clear(best.squeeze(-1))
 
     def best_action(self, action_key: NestedKey) -> Tensor:
+        if not self.has_chosen:
+            return self._ranked().argmax(-1)
         return self._untied(require(self.outputs, action_key, "action"))
+
+    def _ranked(self) -> Tensor:
+        """The lowest float for an illegal action, as `QValueModule` writes it."""
+        return Mask(self.legal).clear(self.q, torch.finfo(self.q.dtype).min)
 
     def _untied(self, x: Tensor) -> Tensor:
         """TorchRL's `QValueModule` marks every best one-hot action, and adds their values up."""
@@ -51,10 +63,18 @@ class QValues(NamedTuple):
 
 
 class QFunction:
-    """Runs `network`, with any parameters, during one call of a loss."""
+    """Runs `network`, with any parameters, during one call of a loss.
+
+    `is_read` says that something other than `QValues` may read what the network writes.
+    """
 
     def __init__(
-        self, network: Any, key: NestedKey, mask_key: NestedKey | None, action_space: str
+        self,
+        network: Any,
+        key: NestedKey,
+        mask_key: NestedKey | None,
+        action_space: str,
+        is_read: bool = True,
     ) -> None:
         self._network, self._key, self._mask_key = network, key, mask_key
         self._action_space = action_space
@@ -63,6 +83,7 @@ class QFunction:
         )
         is_simple = _is_one_module_and_a_choice(network)
         self._perceptron = Perceptron.of(network.module[0], key) if is_simple else None
+        self._must_choose = is_read or not is_simple or not _is_plain_argmax(network.module[1])
 
     def __call__(
         self, inputs: TensorDictBase, params: Any, valid: Validity, is_trained: bool = False
@@ -72,22 +93,26 @@ class QFunction:
         acting = self._acting(valid, legal, inputs)
         if is_trained:  # a NaN in a row that trains nothing would still reach the gradient
             acting.make_finite(inputs, self._network)
-        outputs = self._run(inputs if legal is None else inputs.set(self._mask_key, legal), params)
+        outputs, has_chosen = self._run(
+            inputs if legal is None else inputs.set(self._mask_key, legal), params
+        )
         q = require(outputs, self._key, "action_value")
         if self._mask_key is not None and outputs.get(self._mask_key) is not legal:
             legal = as_bool(outputs.get(self._mask_key))  # the network wrote it
             acting = self._acting(valid, legal, outputs)
         valid.check_fits(q.shape[:-1])
-        return QValues(q, legal, acting, outputs, self._action_space, self._marks_ties)
+        return QValues(q, legal, acting, outputs, self._action_space, self._marks_ties, has_chosen)
 
-    def _run(self, inputs: TensorDictBase, params: Any) -> TensorDictBase:
+    def _run(self, inputs: TensorDictBase, params: Any) -> tuple[TensorDictBase, bool]:
         if self._perceptron is not None:
             q = self._perceptron.run(params.get(("module", "0")), inputs)
             if q is not None:
-                return self._network.module[1](inputs.set(self._key, q))
+                inputs.set(self._key, q)
+                choose = self._network.module[1]
+                return (choose(inputs), True) if self._must_choose else (inputs, False)
         stored = stored_next(inputs, self._network)
         with holding(self._network, params):
-            return self._network(inputs).update(stored)
+            return self._network(inputs).update(stored), True
 
     def _acting(self, valid: Validity, legal: Tensor | None, data: TensorDictBase) -> Validity:
         return valid if legal is None else valid.within_mask_at(legal.any(-1), data, self._mask_key)
@@ -106,14 +131,15 @@ def chooser(network: Any) -> QValueModule | None:
 
 
 def _is_one_module_and_a_choice(network: Any) -> bool:
-    if type(network) not in (
-        TensorDictSequential,
-        SafeSequential,
-        QValueActor,
-        modules.QValueActor,
-    ):
+    if type(network) not in _SEQUENCES:
         return False
     parts = network.module._modules
     if list(parts) != ["0", "1"] or type(parts["1"]) not in (QValueModule, modules.QValueModule):
         return False
-    return network.inplace is True and not network._select_before_return and not is_altered(network)
+    writes_all = network.inplace in (None, True) and not network._select_before_return
+    return writes_all and not is_altered(network)
+
+
+def _is_plain_argmax(last: Any) -> bool:
+    is_stock = type(last) is QValueModule and not is_altered(last)
+    return is_stock and last.action_space == "categorical"

@@ -27,9 +27,9 @@ class QLearning(MaskedLoss):
     def _q_network(self) -> Any:
         raise NotImplementedError
 
-    def _q_function(self) -> QFunction:
+    def _q_function(self, is_read: bool = True) -> QFunction:
         key = self.tensor_keys.action_value
-        return QFunction(self._q_network, key, self._action_mask_key, self.action_space)
+        return QFunction(self._q_network, key, self._action_mask_key, self.action_space, is_read)
 
     def _td_loss(
         self, data: TensorDictBase, chosen: Tensor, next_value: Tensor, acting: Validity

@@ -142,11 +142,12 @@ class Skipping(MaskOptions):
 def _networks_within(route: list[nn.Module]) -> list[TensorDictModuleBase]:
     """The outermost ones in the last module. TorchRL keeps some in plain attributes."""
     found = []
-    for part in (*vars(route[-1]).values(), *route[-1]._modules.values()):
+    parts = (*vars(route[-1]).values(), *route[-1]._modules.values())
+    for part in [part for part in parts if isinstance(part, nn.Module)]:
         if isinstance(part, TensorDictModuleBase) and not isinstance(part, _HOLDERS):
             found.append(part)
-        elif isinstance(part, nn.Module) and not isinstance(part, TensorDictBase):
-            found += [] if any(part is x for x in route) else _networks_within([*route, part])
+        elif not isinstance(part, TensorDictBase) and not any(part is x for x in route):
+            found += _networks_within([*route, part])
     return found
 
 
