@@ -130,8 +130,10 @@ class _Function(Covering):
         found = [type(x).__name__ for x in (*call.args, *call.kwargs.values())]
         raise TypeError(f"{self._title()} needs a tensordict among its arguments, found {found}.")
 
-    def _prepared(self, data: TensorDictBase, valid: Validity) -> TensorDictBase:
-        inputs = super()._prepared(data, valid)
+    def _prepared(
+        self, data: TensorDictBase, valid: Validity, networks: list[Any]
+    ) -> TensorDictBase:
+        inputs = super()._prepared(data, valid, networks)
         if recurrent_mode() and inputs.get("next", None) is not None:
             valid.restart_after_truncations(inputs)
             restart_next(inputs.get("next"), inputs)
