@@ -601,3 +601,9 @@ def test_our_other_losses_ignore_illegal_actions():
 def test_outputs_that_could_prove_nothing(legal, outputs, message):
     with pytest.raises((ValueError, KeyError), match=message):
         find_leaks(build_sac(safe), batch(masked_actor(safe), legal=legal), outputs=outputs)
+
+
+def test_outputs_are_left_alone_where_no_action_is_legal():
+    data = batch(masked_actor(safe))
+    data["action_mask"][0] = False  # SAC's critics then learn from action 0
+    assert_no_leak(build_sac(safe), data, outputs={"action_value": "action_mask"})

@@ -88,6 +88,13 @@ def test_a_guess_keeps_its_numbers_and_warns_once_until_agent_keys_settles_it():
     assert seen.all() and not warned
 
 
+@pytest.mark.parametrize(("home", "expected"), [("agents", [1, 0, 1]), ("world", [1, 1, 1])])
+def test_the_guess_for_a_float_without_features_follows_the_masks_name(home, expected):
+    data = team().set((home, "energy"), torch.ones(1, 3))
+    data["agents"].batch_size = (1,)
+    assert seen_by_the_critic(data, (home, "energy"))[0].tolist() == [expected]
+
+
 def test_agent_keys_may_name_an_entry_outside_the_group():
     data = team(energy=torch.tensor([[1, NAN, 1]]))
     seen, warned = seen_by_the_critic(data, "energy", agent_keys=["agents", "energy"])
@@ -105,6 +112,13 @@ def test_agent_keys_may_name_an_entry_outside_the_group():
 def test_bad_agent_keys(keys, message):
     with pytest.raises((ValueError, KeyError), match=message):
         seen_by_the_critic(team(wide=torch.ones(1, 7)), "wide", agent_keys=keys)
+
+
+def test_a_losss_estimator_gets_its_agent_keys():
+    loss = build_dqn(safe, agent_keys=["agents"])
+    assert loss.value_estimator.agent_keys == ["agents"]
+    loss.agent_keys = ["team"]
+    assert loss.value_estimator.agent_keys == ["team"]
 
 
 def test_the_audit_follows_the_same_rule():

@@ -353,3 +353,17 @@ def test_a_terms_entry_outside_the_group_is_one_agents():
     data["advantage"] = data["state"] = torch.tensor([[1, 5.0]])
     total = safe.masked(lambda x: (x["advantage"].sum(), x["state"].sum()), reads_mask=True)
     assert total(data, loss_mask_key=("agents", "alive")) == (1, 6)
+
+
+def test_a_group_stands_for_the_same_group_under_next():
+    agents = TensorDict(x=torch.tensor([[1, 5.0]]), batch_size=(1, 2))
+    data = TensorDict(agents=agents.copy(), next={"agents": agents}, batch_size=1)
+    data["agents", "alive"] = torch.tensor([[True, False]])
+    total = safe.masked(lambda x: x["next", "agents", "x"].sum(), reads_mask=True)
+    assert total(data, loss_mask_key=("agents", "alive")) == 1
+
+
+def test_a_row_that_starts_where_the_last_one_stopped_is_still_another_row():
+    data = transitions((2, 4)).set(("next", "done"), torch.zeros(2, 4, 1, dtype=torch.bool))
+    read = safe.masked(lambda data: data["next", "done"].squeeze(-1), fill="skip")
+    assert read(padded(data, [[1, 1, 0, 0], [0, 0, 1, 1]])).nonzero().tolist() == [[0, 1]]

@@ -137,6 +137,7 @@ def test_the_audit_finds_nothing(name, fill, keep):
 def test_as_many_rows_as_critics(name):
     ours, theirs = twins(lambda library: build(library, name))
     data, keep = transitions((7,)), torch.arange(7) >= 7 - ours.num_qvalue_nets
+    assert ours(padded(data, keep))["state_action_value_actor"].shape == (ours.num_qvalue_nets, 7)
     assert_same(at(keep, step(ours, padded(data, keep))), step(theirs, data[keep]))
 
 
@@ -327,7 +328,8 @@ def test_the_signature_is_torchrls_with_three_more_arguments(name):
 def test_a_terminal_index_out_of_range_is_harmless():
     actor = reads(torch.nn.Embedding(3, 2), "observation", "action")
     critic = reads(torch.nn.Linear(2, 1), "action", "state_action_value")
-    loss, data = safe.DDPGLoss(actor, critic, delay_value=False), transitions((10,))
+    loss, data = safe.TD3Loss(actor, critic, bounds=(-1, 1)), transitions((10,))
+    stock.SoftUpdate(loss, eps=0.5)
     data["observation"], data["next", "observation"] = torch.randint(3, (2, 10))
     data["next", "terminated"][0] = True
     expected = results(loss, data)

@@ -473,3 +473,13 @@ def test_a_clip_range_above_1_has_an_upper_bound_alone():
     out = loss(data)
     close(out["loss_objective"], -(0.01 - 0.02 + 2.5 - 20) / 4)
     close(out["clip_fraction"], 0.5)
+
+
+@pytest.mark.parametrize(("share", "factor"), [(0.6, 0.5), (0.7, 1), (1.4, 1), (1.6, 2)])
+def test_beta_stays_within_a_factor_of_1_5_of_the_target(share, factor):
+    loss = safe.KLPENPPOLoss(masked_actor(safe), reads(mlp(1), "observation", "state_value"))
+    data = batch(loss.actor_network)
+    loss.dtarg = loss(data)["kl"].mean().item() / share
+    before = loss.beta.item()
+    loss(data)
+    assert loss.beta == factor * before

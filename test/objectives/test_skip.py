@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 import torchrl_safe as safe
-from objectives.test_pipelines import NAMES, Pooled, build, outputs, transitions
+from objectives.test_pipelines import NAMES, OnTheSphere, Pooled, build, outputs, transitions
 from support import (
     FEATURES,
     NAN,
@@ -115,3 +115,21 @@ def test_agents_among_the_batch_dimensions_are_refused():
     gae = safe.MultiAgentGAE(gamma=0.9, lmbda=0.9, value_network=critic, fill="skip", time_dim=0)
     with pytest.raises(ValueError, match="`agent_dim=-2` needs the shape"):
         gae(padded(transitions((4, 2)), torch.tensor(KEEP).view(4, 2)))
+
+
+def test_nothing_valid_under_a_network_that_fails_on_zeros():
+    def network(size, key):
+        return TensorDictModule(OnTheSphere(FEATURES, size), ["observation"] * 2, [key])
+
+    found = results(build(safe, "A2CLoss", network, fill="skip"), padded(transitions(), [0] * 8))
+    assert not any(x.any() for key, x in found.items() if key.startswith(("loss", "grad")))
+
+
+def test_a_shifted_estimator_takes_no_value_from_across_a_seam():
+    ours, theirs = twins(
+        lambda lib: build(lib, "GAE", lambda n, k: reads(mlp(n), "observation", k))
+    )
+    ours.fill, ours.shifted, data = "skip", True, transitions()
+    data["next", "done"][:] = data["next", "terminated"][:] = False
+    found = ours(padded(data, KEEP))["advantage"]
+    close(found[:1], theirs(data[:1].clone())["advantage"], 1e-9)

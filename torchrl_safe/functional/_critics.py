@@ -20,7 +20,8 @@ DISTANCES: dict[str, Callable[..., Tensor]] = {
 }
 _NO_VALUE = (
     "`action` is outside the action space, or illegal under its own mask, at a step that counts. "
-    "In Q-learning, explore with an EGreedyModule that has `action_mask_key`, not at random."
+    "In Q-learning, explore with an EGreedyModule that has `action_mask_key`, not at random. "
+    "In a log, check that the mask is that of the same step."
 )
 
 
