@@ -73,6 +73,7 @@ def test_a_recurrent_state_stops_at_each_seam(name):
     loss, data = build(safe, name, network, reduction="none"), transitions((2, 4))
     for step in (data, data["next"]):
         step["is_init"] = torch.zeros(2, 4, 1, dtype=torch.bool)
+        step["recurrent_state"] = torch.randn(2, 4, 1, 8)
     key = "loss" if name == "DQNLoss" else "loss_critic"
     loss.fill = "skip"
     found = loss(padded(data, torch.tensor(KEEP).view(2, 4)))[key]
@@ -133,3 +134,14 @@ def test_a_shifted_estimator_takes_no_value_from_across_a_seam():
     data["next", "done"][:] = data["next", "terminated"][:] = False
     found = ours(padded(data, KEEP))["advantage"]
     close(found[:1], theirs(data[:1].clone())["advantage"], 1e-9)
+
+
+def test_a_metric_as_long_as_the_flat_batch_is_not_taken_for_rows():
+    ours, theirs = twins(
+        lambda lib: build(lib, "ClipPPOLoss", lambda n, k: reads(mlp(n), "observation", k))
+    )
+    ours.fill, data = "skip", transitions((5, 3))
+    data.batch_size = data["next"].batch_size = (5,)
+    data = padded(data, [1, 1, 1, 0, 0])
+    assert_same(results(ours, data), results(theirs, data[:3].exclude("collector")))
+    assert ours.loss_critic(data)[2].shape == theirs.loss_critic(data[:3])[2].shape

@@ -30,6 +30,8 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
     does.
     """
 
+    _pooled_outputs = ("td_error",)
+
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""

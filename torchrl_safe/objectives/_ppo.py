@@ -76,6 +76,8 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
+    _pooled_outputs = ("ESS", "explained_variance", 2)  # the last is that of `loss_critic`
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _compat.add_missing_options(self, delay_actor=False, max_importance_ratio=None)

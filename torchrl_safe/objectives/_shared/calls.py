@@ -79,6 +79,8 @@ class Call:
 
     def _row_dims(self, name: Any) -> tuple[int, ...]:
         """Where an output's rows may begin. An ensemble's members come before them."""
+        if name in self.module._pooled_outputs:
+            return ()
         return (1,) if name in self.module._ensemble_outputs else (0, 1)
 
 

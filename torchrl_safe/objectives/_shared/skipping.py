@@ -36,6 +36,8 @@ class Skipping(MaskOptions):
     _was_unmasked: Tensor | None = None
     # The outputs whose first dimension runs over an ensemble, and whose second over the rows.
     _ensemble_outputs: tuple[str, ...] = ()
+    # The outputs that have no rows, even if they happen to be as long. A tuple's go by position.
+    _pooled_outputs: tuple[str | int, ...] = ()
     # The arguments besides the batch that have a value for each row.
     _row_arguments: tuple[str, ...] = ("next_value", "log_prob")
 

@@ -52,7 +52,7 @@ def mapped(change: Callable[[Any, Any], Any], value: Any, name: Any = None) -> A
     if isinstance(value, dict):
         return {key: mapped(change, x, key) for key, x in value.items()}
     if isinstance(value, tuple | list):
-        items = [mapped(change, x) for x in value]
+        items = [mapped(change, x, index) for index, x in enumerate(value)]
         return getattr(value, "_make", type(value))(items)  # a named tuple has _make
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
