@@ -32,6 +32,8 @@ def test_code_runs(page, code):
         pytest.importorskip("benchmarl")
     if "GymEnv" in code or "gymnasium" in code:
         pytest.importorskip("gymnasium")
+    if "tokenizers" in code or "transformers" in code:
+        pytest.importorskip("transformers")
     if IS_OLD and (page == "trainers" or "MAPPOLoss" in code or "transformers" in code):
         pytest.skip("this recipe is for TorchRL 0.15")
     exec(code, {})

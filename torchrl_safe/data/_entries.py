@@ -58,7 +58,7 @@ def _leaves(node: Any, paths: list[Key], above: Key, members: Members) -> list[L
         entry = node.get(name, None)
         if isinstance(entry, Tensor):
             found += [] if rest else [Leaf((*above, name), entry, node, members)]
-        elif is_tensor_collection(entry) and not is_non_tensor(entry):
+        elif entry is not None and is_tensor_collection(entry) and not is_non_tensor(entry):
             found += _leaves(entry, [tuple(rest)], (*above, name), members)
     return found
 

@@ -13,7 +13,7 @@ from ._entries import Leaf
 from ._keys import Key
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ownership:
     """`agent_keys` decides; or else the group that holds the mask; or else a guess, which warns.
 
@@ -31,8 +31,9 @@ class Ownership:
             return self
         for depth in range(1, len(key)):
             if data.get(key[:depth]).batch_dims >= ndim:
-                return replace(self, keys=(_now(key[:depth]),))
-        return replace(self, home=self.home or _now(key)[:-1][:1])
+                return Ownership((_now(key[:depth]),), (), self.certain, self.guessed)
+        home = self.home or _now(key)[:-1][:1]
+        return self if home == self.home else replace(self, home=home)
 
     def also_per_agent(self, keys: list[Key]) -> Ownership:
         return replace(self, certain=tuple(_now(key) for key in keys))

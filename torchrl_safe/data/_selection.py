@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from ._alignment import any_within, pad_right
@@ -66,9 +69,14 @@ class Selection:
 
 def stacked(data: TensorDictBase) -> TensorDictBase:
     """`data`, with each lazy stack as tensors, unless some have unlike members."""
-    found = leaves(data)
-    is_lazy = any(isinstance(leaf.holder, LazyStackedTensorDict) for leaf in found)
-    return data.contiguous() if is_lazy and not any(leaf.members for leaf in found) else data
+    is_uniform_stack = _has_lazy_stack(data) and not any(leaf.members for leaf in leaves(data))
+    return data.contiguous() if is_uniform_stack else data
+
+
+def _has_lazy_stack(node: Any) -> bool:
+    if isinstance(node, Tensor) or is_non_tensor(node):
+        return False
+    return isinstance(node, LazyStackedTensorDict) or any(_has_lazy_stack(x) for x in node.values())
 
 
 def _seams(places: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from tensordict import TensorDictBase
 from torch import Size, Tensor
 
 from ...data._entries import leaves
-from ...data._selection import stacked
 from .terms import mapped
 
 Change = Callable[[Tensor], Tensor]
@@ -42,13 +41,12 @@ class Call:
     def through(
         self, inputs: TensorDictBase, take: Change, put: Change, run: Callable[[Call], Any]
     ) -> Any:
-        """`run` the call on `inputs`, a copy of the batch that may have other rows.
+        """`run` the call on `inputs`, a `stacked` copy of the batch that may have other rows.
 
         The module's `_row_arguments` go through `take`. What is returned or
         written for each row comes back through `put`.
         """
         outer, inner = self.data.batch_size, inputs.batch_size
-        inputs = stacked(inputs)
         before = {(leaf.key, leaf.members): leaf.tensor for leaf in leaves(inputs)}
         # TorchRL overwrites old priorities in place, which would go unnoticed.
         priority = getattr(getattr(self.module, "tensor_keys", None), "priority", None)

@@ -19,6 +19,7 @@ from ...data._alignment import any_within, pad_right
 from ...data._entries import leaves
 from ...data._keys import path
 from ...data._recurrence import under_vmap
+from ...data._selection import stacked
 from ...data._validity import Validity
 from ...functional._checks import assert_async
 from ...functional._graph import graph_leaves
@@ -128,9 +129,9 @@ class Covering(Skipping):
     ) -> TensorDictBase:
         """A copy with every masked row filled, and with harmless terminal states."""
         keys = self._usual_keys()
-        inputs = valid.inputs(data, *networks, keys=list(data.keys()))
+        inputs = valid.inputs(stacked(data), *networks, keys=list(data.keys()))
         ends = [inputs.get(path("next", key), None) for key in (keys.done, keys.terminated)]
-        if ends == [None, None]:
+        if all(flag is None for flag in ends):
             return inputs
         inputs = valid.with_boolean_ends(inputs, keys)
         if self._bootstraps:

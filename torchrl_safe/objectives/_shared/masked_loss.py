@@ -91,6 +91,6 @@ class MaskedLoss(Skipping):
             raise refuse_to_skip("time_dim", time_dim)
 
     def _brief_estimator(self, options: Iterable[str]) -> None:
-        if isinstance(self._value_estimator, MaskedEstimator):
+        if isinstance(estimator := self._value_estimator, MaskedEstimator):
             for option in options:
-                setattr(self._value_estimator, option, getattr(self, option))
+                setattr(estimator, option, getattr(self, option))

@@ -138,18 +138,23 @@ class Skipping(MaskOptions):
         return run_along_time(self._tensordict_networks())
 
     def _tensordict_networks(self) -> list[TensorDictModuleBase]:
-        return _networks_within([self])
+        return _networks_within(self)
 
 
-def _networks_within(route: list[nn.Module]) -> list[TensorDictModuleBase]:
-    """The outermost ones in the last module. TorchRL keeps some in plain attributes."""
+def _networks_within(module: nn.Module) -> list[TensorDictModuleBase]:
+    """The outermost ones. An estimator's is no child, nor is one that has `<name>_params`."""
+    parts: list[Any] = [module.value_network] if isinstance(module, ValueEstimatorBase) else []
+    for name, child in module._modules.items():
+        if not isinstance(child, TensorDictBase):
+            parts.append(child)
+        elif not name.startswith("target_"):
+            parts.append(getattr(module, name.removesuffix("_params"), None))
     found = []
-    parts = (*vars(route[-1]).values(), *route[-1]._modules.values())
-    for part in [part for part in parts if isinstance(part, nn.Module)]:
+    for part in parts:
         if isinstance(part, TensorDictModuleBase) and not isinstance(part, _HOLDERS):
             found.append(part)
-        elif not isinstance(part, TensorDictBase) and not any(part is x for x in route):
-            found += _networks_within([*route, part])
+        elif isinstance(part, nn.Module) and not isinstance(part, TensorDictBase):
+            found += _networks_within(part)
     return found
 
 

@@ -194,9 +194,8 @@ class MaskedEstimator(Skipping):
     ) -> Steps:
         keys = self.tensor_keys
         reward = require(data, path("next", keys.reward), "reward")
-        done = terminated = self._flag(data, valid, "done")
-        if data.get(path("next", keys.terminated), None) is not None:
-            terminated = self._flag(data, valid, "terminated")
+        done, end_key = self._flag(data, valid, "done"), path("next", keys.terminated)
+        terminated = valid.as_flag(data.get(end_key, done), end_key)
         gamma = self._coefficient("gamma", reward)
         if (skipped := data.get(keys.steps_to_next_obs, None)) is not None:
             skipped = with_ndim(skipped, reward.ndim).expand_as(reward)

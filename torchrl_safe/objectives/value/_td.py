@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import value as stock
 
+from ...data._keys import path, require
 from ...data._validity import Validity
 from ...functional._returns import lambda_returns
 from .._shared.signatures import drop_in
@@ -26,7 +27,9 @@ class TemporalDifference(MaskedEstimator):
     ) -> Tensor:
         """The value target alone."""
         valid = self._validity(tensordict)
-        if next_value is None:
+        if next_value is None and self.value_network is None:
+            next_value = require(tensordict, path("next", self.tensor_keys.value), "value")
+        elif next_value is None:
             later = valid.next_inputs(tensordict, self.tensor_keys, self.value_network)
             next_value = self._next_value(tensordict.copy().set("next", later), target_params, {})
         return self._target(tensordict, valid, next_value, time_dim)
