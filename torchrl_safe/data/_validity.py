@@ -43,11 +43,18 @@ class Validity(Mask):
     owners: Ownership = field(kw_only=True)
     # In a flat batch of the rows that count, those whose successor is not their next step.
     seams: Tensor | None = None
+    # A loss clears many tensors of a few shapes. A list, since a traced size cannot be hashed.
+    _fitted: list[tuple[Any, Tensor]] = field(default_factory=list, init=False, repr=False)
 
     def keep_for(self, x: Tensor) -> Tensor | None:
-        if self.keep is None or self.keep.shape == x.shape:
+        shape = x.shape
+        if self.keep is None or self.keep.shape == shape:
             return self.keep
-        return pad_right(fit(self.keep, x.shape), x.ndim)
+        for known, keep in self._fitted:
+            if known == shape:
+                return keep
+        self._fitted.append((shape, keep := pad_right(fit(self.keep, shape), len(shape))))
+        return keep
 
     def within(self, keep: Tensor | None) -> Validity:
         """What counts here and in `keep` as well."""
