@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,27 +12,28 @@ from torch import Tensor
 from ._head_tiles import head_gradients, head_summary
 from ._logits import zero_at_or_below
 from ._mask import widen
-from ._softmax_tiles import GPU_LOGITS, Slope, Summary, spans, summarize
+from ._softmax_tiles import GPU_LOGITS, Slope, Summary, summarize
 
 _CACHED_LOGITS = 2**18  # a CPU wants a block to stay in its cache
 
 
-def _row_blocks(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
-    """Cover `shape` with slices of about `rows` entries. Flattening would copy `logits[:, :-1]`."""
+def _split(tensors: Sequence[Tensor], rows: int, dim: int) -> Iterator[Sequence[Tensor]]:
+    """Views of about `rows` rows at a time. Flattening would copy `logits[:, :-1]`."""
+    shape = tensors[0].shape[dim:-1]
     if math.prod(shape) <= rows:
-        yield ()
+        yield tensors
         return
-    inner = math.prod(shape[1:])
-    for outer in spans(shape[0], max(1, rows // inner)):
-        for rest in _row_blocks(shape[1:], rows):
-            yield (outer, *rest)
+    step = max(1, rows // math.prod(shape[1:]))
+    for parts in zip(*(x.split(step, dim) for x in tensors), strict=True):
+        yield from _split(parts, rows, dim + 1)
 
 
-def _blocks_of(logits: Tensor) -> list[tuple[slice, ...]]:
+def _blocks(logits: Tensor, *others: Tensor) -> Iterable[Sequence[Tensor]]:
+    """Each block of logits, with the same rows of the others."""
     if torch.compiler.is_compiling():
-        return [()]  # the compiler fuses the temporaries away
+        return [(logits, *others)]  # the compiler fuses the temporaries away
     entries = _CACHED_LOGITS if logits.is_cpu else GPU_LOGITS
-    return list(_row_blocks(logits.shape[:-1], max(1, entries // logits.shape[-1])))
+    return _split((logits, *others), max(1, entries // logits.shape[-1]), 0)
 
 
 def _results(rows: Summary, picked: Tensor, live: Tensor, divisor: float) -> tuple[Tensor, ...]:
@@ -80,10 +81,9 @@ class FromLogits(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         picked = widen(logits.gather(-1, ids))
         rows = Summary(*(torch.empty_like(picked) for _ in Summary._fields))
-        for block in _blocks_of(logits):
-            part = summarize(logits[block], divisor, with_entropy)
-            for whole, values in zip(rows, part, strict=True):
-                whole[block] = values
+        for block, *places in _blocks(logits, *rows):
+            for place, values in zip(places, summarize(block, divisor, with_entropy), strict=True):
+                place.copy_(values)
         return _results(rows, picked, live, divisor)
 
     @staticmethod
@@ -97,12 +97,10 @@ class FromLogits(torch.autograd.Function):
         with torch.no_grad():
             slope = Slope.of(Summary(*rows), live, d_log_prob, d_entropy, ctx.divisor)
             grad, gate = logits.new_empty(logits.shape), live.to(slope.top.dtype)
-            for block in _blocks_of(logits):
-                part = Slope(*(x[block] for x in slope))
-                dense = part.dense(logits[block], ctx.divisor, ctx.with_entropy)
-                _store_where(
-                    grad[block], dense.scatter_add_(-1, ids[block], part.pick), gate[block]
-                )
+            for block, out, tokens, counts, *fields in _blocks(logits, grad, ids, gate, *slope):
+                part = Slope(*fields)
+                dense = part.dense(block, ctx.divisor, ctx.with_entropy)
+                _store_where(out, dense.scatter_add_(-1, tokens, part.pick), counts)
         return _final(grad, logits, d_log_prob, d_entropy), None, None, None, None
 
 
