@@ -53,13 +53,14 @@ def _leaves(node: Any, paths: list[Key], above: Key, members: Members) -> list[L
             found += _leaves(member, paths, above, (*members, (node.stack_dim, index)))
         return found
     if () in paths:
-        paths = [(name,) for name in node.keys()]  # noqa: SIM118 - iterating goes along the batch
-    for name, *rest in paths:
-        entry = node.get(name, None)
+        entries = [(name, (), entry) for name, entry in node.items()]
+    else:
+        entries = [(key[0], key[1:], node.get(key[0], None)) for key in paths]
+    for name, rest, entry in entries:
         if isinstance(entry, Tensor):
             found += [] if rest else [Leaf((*above, name), entry, node, members)]
         elif entry is not None and is_tensor_collection(entry) and not is_non_tensor(entry):
-            found += _leaves(entry, [tuple(rest)], (*above, name), members)
+            found += _leaves(entry, [rest], (*above, name), members)
     return found
 
 

@@ -19,6 +19,10 @@ def path(*keys: NestedKey) -> Key:
     return flat
 
 
+def listed(keys: NestedKey | list[NestedKey] | None) -> list[NestedKey]:
+    return [] if keys is None else keys if isinstance(keys, list) else [keys]
+
+
 def require(data: TensorDictBase, key: NestedKey, role: str, remedy: str = "") -> Any:
     value = data.get(key, None)
     if value is None:

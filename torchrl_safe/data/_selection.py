@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._alignment import any_within, pad_right
 from ._entries import leaves
+from ._recurrence import restart
 from ._validity import Validity
 
 
@@ -28,22 +29,21 @@ class Selection:
         keep = pad_right(valid.keep, max(valid.keep.ndim, len(batch)))
         keep = keep.expand(*batch, *keep.shape[len(batch) :])
         steps = any_within(keep, len(batch)).movedim(time_dim, -1)
-        places = steps.nonzero()
-        self.is_empty = not len(places)
+        places = steps.nonzero(as_tuple=True)
+        self.is_empty = not places[0].numel()
         if self.is_empty:
-            ranges = [torch.arange(size, device=steps.device) for size in steps.shape]
-            places = torch.cartesian_prod(*ranges).view(-1, len(batch))
-        self.batch, self.size = batch, len(places)
+            flat = torch.arange(steps.numel(), device=steps.device)
+            places = torch.unravel_index(flat, steps.shape)
+        *index, time = places
+        self.batch, self.size = batch, time.numel()
         self.is_whole = batch == (self.size,)
-
-        *index, time = places.unbind(-1)
         self._index = (*index[:time_dim], time, *index[time_dim:])
         self.valid = Validity(
             keep[self._index] if self.is_empty or keep.ndim > len(batch) else None,
             group=valid.group,
             fill="copy" if self.is_empty else "zeros",
             owners=valid.owners,
-            seams=None if self.is_whole else _seams(places),
+            seams=None if self.is_whole else _seams(time, index),
         )
 
     def take(self, x: Tensor) -> Tensor:
@@ -61,9 +61,9 @@ class Selection:
             rows = x.unbind()
             rows = tuple(rows[index] for index in self._index[0].tolist())
             flat.set(key, torch.nested.as_nested_tensor(rows, layout=x.layout))
-        for key in (("is_init",), ("next", "is_init")) if is_recurrent else ():
-            if (is_init := flat.get(key, None)) is not None:
-                flat.set(key, is_init | pad_right(self.valid.seams.roll(1), is_init.ndim))
+        if is_recurrent:
+            for step in (flat, flat.get("next", flat)):
+                restart(step, self.valid.seams.roll(1))
         return flat.refine_names("time") if "time" in data.names else flat
 
 
@@ -79,8 +79,9 @@ def _has_lazy_stack(node: Any) -> bool:
     return isinstance(node, LazyStackedTensorDict) or any(_has_lazy_stack(x) for x in node.values())
 
 
-def _seams(places: Tensor) -> Tensor:
-    """The rows whose successor is not their next step. Time is the last column of `places`."""
-    gap = places.diff(dim=0)
-    is_seam = (gap[:, -1] != 1) | gap[:, :-1].any(-1)
-    return torch.cat([is_seam, is_seam.new_zeros(1)])
+def _seams(time: Tensor, others: list[Tensor]) -> Tensor:
+    """The rows whose successor is not their next step, from their places along each dimension."""
+    is_seam = time.diff(append=time[-1:] + 1) != 1
+    for index in others:
+        is_seam |= index.diff(append=index[-1:]) != 0
+    return is_seam

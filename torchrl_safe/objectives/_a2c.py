@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl import objectives
 
 from ..data._alignment import pad_right
-from ..data._keys import path
+from ..data._keys import listed, path
 from ..functional._mask import widen
 from ._shared.actor_critic import ActorCritic, check_advantage
 from ._shared.policy import Policy
@@ -60,5 +60,5 @@ class A2CLoss(ActorCritic, objectives.A2CLoss):
         """TorchRL's own list fails on a policy with several actions."""
         keys, actor = self.tensor_keys, self.actor_network.in_keys
         later = [path("next", key) for key in (keys.reward, keys.done, keys.terminated, *actor)]
-        actions = keys.action if isinstance(keys.action, list) else [keys.action]
+        actions = listed(keys.action)
         return list(dict.fromkeys([*actions, *later, *actor, *self.critic_network.in_keys]))

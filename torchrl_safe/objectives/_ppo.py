@@ -15,7 +15,7 @@ from torchrl import objectives
 from .. import _compat
 from ..data._alignment import pad_right
 from ..data._entries import leaves
-from ..data._keys import path, require
+from ..data._keys import listed, path, require
 from ..data._validity import Validity
 from ..functional._critics import explained_variance
 from ..functional._mask import Mask, widen
@@ -133,7 +133,7 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         proximal = None if delayed is None else self._policy(delayed, data, valid)
 
         log_prob = widen(policy.log_prob(data))
-        behaviour = widen(policy.stored_log_prob(data, self._log_prob_keys()))
+        behaviour = widen(policy.stored_log_prob(data, listed(self.tensor_keys.sample_log_prob)))
         if behaviour.shape != log_prob.shape:
             raise ValueError(
                 f"The stored `sample_log_prob` has shape {tuple(behaviour.shape)}, but the actor "
@@ -156,15 +156,12 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
             return self._distribution(inputs.copy(), self.target_actor_network_params, valid)
 
     def _policy(self, dist: Any, data: TensorDictBase, valid: Validity) -> Policy:
-        stored = [require(data, key, "sample_log_prob") for key in self._log_prob_keys()]
+        keys = listed(self.tensor_keys.sample_log_prob)
+        stored = [require(data, key, "sample_log_prob") for key in keys]
         is_joint = not isinstance(dist, CompositeDistribution) or composite_lp_aggregate()
         # Heads are summed down to the advantage's shape, as in TorchRL.
         ndim = stored[0].ndim if is_joint else data.get(self.tensor_keys.advantage).ndim - 1
         return Policy(dist, self.tensor_keys.action, valid, ndim)
-
-    def _log_prob_keys(self) -> list[Any]:
-        keys = self.tensor_keys.sample_log_prob
-        return keys if isinstance(keys, list) else [keys]
 
     def _check_can_skip(self, data: TensorDictBase) -> None:
         """`_normalized` checks the negative dimensions, once there is an advantage."""

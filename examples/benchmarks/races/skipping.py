@@ -13,6 +13,7 @@ from torchrl import modules, objectives
 import torchrl_safe
 from common.workloads import INPUTS, build_actor, build_loss, mlp, record_batch, total
 from races.race import Race, Settings, with_gradients
+from races.timing import Work
 
 ROWS, WIDTH, ACTION_SIZE = 1024, 256, 6
 MASK = ("collector", "mask")
@@ -54,9 +55,9 @@ def contestants(name: str) -> tuple[Any, Any, TensorDict]:
     return ours, build_loss(name, None, WIDTH, **{"neg_inf": -1e9} if "SAC" in name else {}), batch
 
 
-def step(loss: Any, batch: TensorDict) -> tuple[torch.Tensor, ...]:
+def step(loss: Any, batch: TensorDict) -> Work:
     parameters = [p for p in loss.parameters() if p.requires_grad]
-    return with_gradients(lambda: total(loss(batch.copy())), *parameters)
+    return partial(with_gradients, lambda: total(loss(batch.copy())), *parameters)
 
 
 def skipping_races(settings: Settings) -> Iterator[Race]:
@@ -68,8 +69,8 @@ def skipping_races(settings: Settings) -> Iterator[Race]:
         found = []
         for loss, rows in ((ours, batch), (theirs, batch[batch[MASK]])):
             torch.manual_seed(0)
-            found.append(step(loss, rows))
+            found.append(step(loss, rows)())
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
-        entries = {"ours": partial(step, ours, batch), "TorchRL": partial(step, theirs, batch)}
+        entries = {"ours": step(ours, batch), "TorchRL": step(theirs, batch)}
         title = f"{name}, skipping {padding:.0%} of {ROWS} rows, layers of {WIDTH}"
         yield Race(title, entries, {"TorchRL": target}, is_random=True)

@@ -17,7 +17,7 @@ from tensordict.nn import (
 )
 from torch import nn
 
-from ...data._keys import Key, path
+from ...data._keys import Key, listed, path
 from ...data._validity import Validity
 from .head import Head, parts, stored_action
 
@@ -35,7 +35,7 @@ class Chain(NamedTuple):
             actor = getattr(actor.get_dist, "__self__", actor)
         if getattr(type(actor), "get_dist", None) is not ProbabilisticTensorDictSequential.get_dist:
             return None
-        named = action_key if isinstance(action_key, list) else [action_key]
+        named = listed(action_key)
         named = [*named, *actor.dist_sample_keys] if actor.return_composite else named
         chain = Chain(_flattened(actor), [path(key) for key in named])
         heads = [index for index, step in enumerate(chain.steps) if chain._is_head(step)]

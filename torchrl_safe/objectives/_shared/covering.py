@@ -20,6 +20,7 @@ from ...data._entries import leaves
 from ...data._keys import path
 from ...data._recurrence import under_vmap
 from ...data._selection import stacked
+from ...data._time import VALID
 from ...data._validity import Validity
 from ...functional._checks import assert_async
 from ...functional._graph import graph_leaves
@@ -30,7 +31,6 @@ from .parameters import overriding
 from .skipping import Skipping
 from .terms import NEEDS_THE_BATCH, mapped
 
-MASK = ("collector", "mask")
 # The entries that a loss combines with each agent's term. No network decides whose they are.
 _OF_THE_TERMS = ["action", "reward", "done", "terminated", "priority_weight"]
 _OF_THE_TERMS += ["advantage", "value_target", "value"]
@@ -56,7 +56,7 @@ class Covering(Skipping):
 
     _fill = "skip"
     _is_fill_chosen = False
-    # Whether the loss takes each of its means under the entry `MASK`.
+    # Whether the loss takes each of its means under the entry `VALID`.
     _reads_mask = False
     # Whether a terminal next state is only there to be bootstrapped from.
     _bootstraps = True
@@ -150,14 +150,14 @@ class Covering(Skipping):
         if self._reads_mask:
             device = leaves(inputs)[0].tensor.device
             every = torch.ones(inputs.batch_size, dtype=torch.bool, device=device)
-            inputs.set(MASK, valid.within(every).keep)
-        return {"_loss_mask_key": MASK if self._reads_mask else None}
+            inputs.set(VALID, valid.within(every).keep)
+        return {"_loss_mask_key": VALID if self._reads_mask else None}
 
     def _check_reads_mask(self, is_per_agent: bool) -> None:
         if not self._reads_mask:
             raise ValueError(
                 f"{self._refusal(is_per_agent)} If the loss takes each of its means under the "
-                f"entry {MASK}, say so with masked(..., reads_mask=True)."
+                f"entry {VALID}, say so with masked(..., reads_mask=True)."
             )
 
     def _refusal(self, is_per_agent: bool) -> str:

@@ -8,14 +8,15 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 
-from ...data._keys import Key, path, require
+from ...data._keys import Key, listed, path, require
 from ...data._ownership import Ownership
+from ...data._time import VALID
 from ...data._validity import Validity
 from ...functional._checks import check_choice
 from ...functional._distributed import Group
 from .signatures import refuse_unknown
 
-AUTO_KEYS = (("collector", "mask"), "shifted_valid")
+AUTO_KEYS = (VALID, "shifted_valid")
 Fill: TypeAlias = Literal["zeros", "copy", "skip"]
 MaskKey: TypeAlias = NestedKey | list[NestedKey] | None
 
@@ -73,7 +74,7 @@ class MaskOptions(TensorDictModuleBase):
 
     @loss_mask_key.setter
     def loss_mask_key(self, key: MaskKey) -> None:
-        if not all(isinstance(each, NestedKey) for each in _listed(key)):
+        if not all(isinstance(each, NestedKey) for each in listed(key)):
             raise ValueError(
                 f"`loss_mask_key` must be 'auto', None, a string, a tuple of strings or a list of "
                 f"such keys; found {key!r}."
@@ -131,10 +132,10 @@ class MaskOptions(TensorDictModuleBase):
         return self._inherited_in_keys
 
     def _named_mask_keys(self) -> list[NestedKey]:
-        return [key for key in _listed(self._loss_mask_key) if key != "auto"]
+        return [key for key in listed(self._loss_mask_key) if key != "auto"]
 
     def _mask_keys(self, data: TensorDictBase) -> list[NestedKey]:
-        usual = AUTO_KEYS if "auto" in _listed(self._loss_mask_key) else ()
+        usual = AUTO_KEYS if "auto" in listed(self._loss_mask_key) else ()
         return [key for key in usual if data.get(key, None) is not None] + self._named_mask_keys()
 
     def _validity(self, data: TensorDictBase) -> Validity:
@@ -154,7 +155,3 @@ class MaskOptions(TensorDictModuleBase):
             if data.get(path("next", key), None) is None:
                 require(data, key, "agent_keys", "List only entries that the data has.")
         return Ownership(tuple(path(key) for key in self._agent_keys))
-
-
-def _listed(key: MaskKey) -> list[NestedKey]:
-    return [] if key is None else key if isinstance(key, list) else [key]

@@ -16,7 +16,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from ...data._entries import leaves
-from ...data._keys import Key, path, require
+from ...data._keys import Key, listed, path, require
 from ...data._validity import Validity
 from .chain import Chain
 from .head import Head, fixed, parts, stored_action
@@ -69,7 +69,7 @@ class Policy:
 
     def __init__(self, dist: Any, action_key: Any, valid: Validity, ndim: int) -> None:
         self.is_composite = isinstance(dist, CompositeDistribution)
-        action_key, *others = action_key if isinstance(action_key, list) else [action_key]
+        action_key, *others = listed(action_key)
         if others and not self.is_composite:
             raise ValueError(
                 f"The loss scores the actions {[action_key, *others]}, but the actor gives one "

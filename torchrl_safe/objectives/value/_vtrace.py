@@ -10,7 +10,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives import value as stock
 
-from ...data._keys import require
+from ...data._keys import listed, require
 from ...data._recurrence import are_recurrent
 from ...data._validity import Validity
 from ...functional._mask import widen
@@ -38,7 +38,7 @@ class VTrace(MaskedEstimator, stock.VTrace):
             return super()._call_network(*args)
 
     def _data_keys(self) -> list[NestedKey]:
-        actor, log_probs = self.actor_network, self._log_prob_keys()
+        actor, log_probs = self.actor_network, listed(self.tensor_keys.sample_log_prob)
         keys = [*super()._data_keys(), *log_probs, *actor.in_keys, *actor.dist_sample_keys]
         return list(dict.fromkeys(keys))
 
@@ -64,14 +64,10 @@ class VTrace(MaskedEstimator, stock.VTrace):
     @torch.no_grad()
     def _ratio(self, data: TensorDictBase, valid: Validity, ndim: int) -> Tensor:
         """`π(a | s) / μ(a | s)`, with `ndim` dimensions."""
-        actor, keys = self.actor_network, self._log_prob_keys()
+        actor, keys = self.actor_network, listed(self.tensor_keys.sample_log_prob)
         inputs, actions = valid.inputs(data, actor), actor.dist_sample_keys
         dist = distribution(actor, None, inputs, action_mask_keys(actor), (actions, valid))
         policy = Policy(dist, actions, valid, ndim)
         for key in keys:
             require(data, key, "sample_log_prob")
         return (widen(policy.log_prob(data)) - widen(policy.stored_log_prob(data, keys))).exp()
-
-    def _log_prob_keys(self) -> list[NestedKey]:
-        keys = self.tensor_keys.sample_log_prob
-        return keys if isinstance(keys, list) else [keys]
