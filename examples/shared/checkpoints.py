@@ -89,7 +89,7 @@ def settings_beside(path: Path) -> dict[str, Any]:
     """The settings of the run that wrote some weights, if they are still in its folder."""
     about = _weights_file(path).with_name(ABOUT)
     try:
-        return {**json.loads(about.read_text())["settings"]} if about.exists() else {}
+        return {**json.loads(about.read_bytes())["settings"]} if about.exists() else {}
     except (ValueError, KeyError, TypeError):
         sys.exit(f"--evaluate: {about} is damaged. Remove it, and pass the run's flags.")
 

@@ -34,6 +34,7 @@ each_loss = pytest.mark.parametrize("name", NAMES)
 
 KEEP = torch.tensor([1, 1, 0, 1, 0, 0, 1, 1, 1, 0], device="cpu").bool()
 SKIP_ONLY = ["CrossQLoss", "TD3BCLoss"]
+NO_AGENTS = ["TQCLoss", "CQLLoss", "GAILLoss", "RNDLoss"]
 STATIC = (
     [n for n in NAMES if n not in SKIP_ONLY]
     if VERSION >= 14
@@ -180,10 +181,10 @@ def test_a_static_fill_that_would_not_be_exact_is_refused(name, keep):
         loss(padded(transitions((10,)), keep))
 
 
-@pytest.mark.parametrize("name", ["SACLoss", "TD3Loss", "DDPGLoss"])
+@pytest.mark.parametrize("name", [name for name in STATIC if name not in NO_AGENTS])
 @pytest.mark.parametrize("fill", ["skip", "zeros"])
 def test_dead_agents_equal_stock_on_the_living(name, fill):
-    ours, theirs = twins(lambda library: build(library, name, group=("agents",)))
+    ours, theirs = twins(lambda library: build(library, name, ("agents",), "TD0"))
     ours.loss_mask_key, ours.fill = ("agents", "alive"), fill
     each, alive = transitions((5, 3)), torch.rand(5, 3) < 0.6
     alive[1] = False
