@@ -52,6 +52,7 @@ def _leaves(node: Any, paths: list[Key], above: Key, members: Members) -> list[L
         for index, member in enumerate(node.tensordicts):
             found += _leaves(member, paths, above, (*members, (node.stack_dim, index)))
         return found
+    entries: list[tuple[str, Key, Any]]
     if () in paths:
         entries = [(name, (), entry) for name, entry in node.items()]
     else:

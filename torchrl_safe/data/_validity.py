@@ -196,9 +196,9 @@ class Validity(Mask):
         if data.batch_dims and (truncated := data.get(("next", "truncated"), None)) is not None:
             restart(data, previous(self.clear(truncated) != 0, data.batch_dims - 1))
 
-    def make_finite(self, inputs: TensorDictBase, network: Any) -> None:
-        """Replace NaN and ±inf, and nothing else, in the masked rows of what `network` reads."""
-        for leaf in leaves(inputs, network.in_keys):
+    def make_finite(self, inputs: TensorDictBase, keys: Iterable[NestedKey]) -> None:
+        """Replace NaN and ±inf, and nothing else, in the masked rows of those entries."""
+        for leaf in leaves(inputs, keys):
             if self.keep is not None and leaf.tensor.is_floating_point():
                 keep = self.keep_for_leaf(leaf, inputs.batch_dims)
                 leaf.replace(by_row(partial(made_finite, fill=self.fill), leaf.tensor, keep))

@@ -124,7 +124,7 @@ class DiscreteIQLLoss(MaskedLoss, objectives.DiscreteIQLLoss):
 
     def _inputs(self, data: TensorDictBase, acting: Validity, network: Any) -> TensorDictBase:
         inputs = self._validity(data).inputs(data, network)
-        acting.make_finite(inputs, network)
+        acting.make_finite(inputs, network.in_keys)
         return inputs.select(*network.in_keys, strict=False)
 
     def _data_keys(self) -> list[Any]:

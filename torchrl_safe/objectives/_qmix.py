@@ -42,7 +42,8 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
         q = evaluate(current, self.local_value_network_params, valid, is_trained=True)
 
         each = q.of(require(tensordict, self.tensor_keys.action, "action"))
-        q.acting.make_finite(current, self.mixer_network)
+        seen = self.local_value_network.in_keys  # which `evaluate` has made finite
+        q.acting.make_finite(current, [x for x in self.mixer_network.in_keys if x not in seen])
         chosen = self._mix(current, each, q.acting, self.mixer_network_params)
         survivors = self._survivors(tensordict, valid, each.shape)
         next_value = self._next_value(evaluate, current, survivors)

@@ -32,7 +32,7 @@ def score(
         # A NaN in a row that trains nothing would still reach the gradient.
         mask = as_bool(require(inputs, mask_key, "action mask", "The actor reads it."))
         valid = valid.within_mask_at(mask.any(-1), inputs, mask_key)
-        valid.make_finite(inputs, actor)
+        valid.make_finite(inputs, actor.in_keys)
     dist = distribution(actor, params, inputs, action_mask_keys(actor), (key, valid))
     policy, action = Policy(dist, key, valid, len(dist.batch_shape)), require(data, key, "action")
     head, *others = policy.heads.values()

@@ -92,7 +92,7 @@ class QFunction:
         legal = self._stored_mask(inputs)
         acting = self._acting(valid, legal, inputs)
         if is_trained:  # a NaN in a row that trains nothing would still reach the gradient
-            acting.make_finite(inputs, self._network)
+            acting.make_finite(inputs, self._network.in_keys)
         outputs, has_chosen = self._run(
             inputs if legal is None else inputs.set(self._mask_key, legal), params
         )
