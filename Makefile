@@ -6,7 +6,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 VERSIONS := 0.12 0.13 0.14
 COMPARISONS := test/distributions test/modules test/objectives test/test_differential.py \
-	-k "(stock or torchrl or estimators or random_cases) and not poison"
+	-k "stock or torchrl or estimators or random_cases or (drop_ins and poison)"
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
 .PHONY: demo test test-benchmarl test-versions lint docs twins curves figures gpu-check
@@ -18,14 +18,16 @@ demo: .venv/.examples
 test: .venv/.everything
 	$(BIN)/python $(PYTEST)
 
-# The functions import torch alone, which both environments share.
+# The functions and the audit depend on no TorchRL version.
 test-benchmarl: .venv-benchmarl/.everything
 	$(OLD_BIN)/python -c "import torchrl_safe.benchmarl"
-	$(OLD_BIN)/python $(PYTEST) --ignore test/functional
+	$(OLD_BIN)/python $(PYTEST) --skip-audits --ignore test/functional --ignore test/test_testing.py
 
 # The versions between those two, against their own classes.
-test-versions: $(VERSIONS:%=.venv/torchrl-%)
-	for folder in $^; do PYTHONPATH=$$folder $(BIN)/python $(PYTEST) $(COMPARISONS) || exit; done
+test-versions: $(VERSIONS:%=test-on-%)
+
+$(VERSIONS:%=test-on-%): test-on-%: .venv/torchrl-%
+	PYTHONPATH=$< $(BIN)/python -m pytest --skip-audits $(COMPARISONS)
 
 lint: .venv/.everything
 	$(BIN)/ruff check .

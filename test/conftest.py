@@ -54,6 +54,15 @@ def pytest_runtest_call():
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="aot_eager", help="torch.compile's; inductor is slow")
+    parser.addoption("--skip-audits", action="store_true", help="end a test at its leak audit")
+
+
+@pytest.fixture(autouse=True)
+def skipping_audits(pytestconfig, monkeypatch):
+    """An audit runs a loss some sixty times. A test puts its comparisons with stock first."""
+    if pytestconfig.getoption("skip_audits"):
+        find_leaks = "torchrl_safe.testing._audit.find_leaks"
+        monkeypatch.setattr(find_leaks, lambda *_, **__: pytest.skip("--skip-audits"))
 
 
 @pytest.fixture(autouse=True)

@@ -153,6 +153,21 @@ def results_when_swapped(loss, data):
         return results(loss, data, dict(params.items(True, True)))
 
 
+def assert_ignores_poison(loss, data, keep):
+    """Every entry at once, for a sweep over options that would take the audit a minute."""
+
+    def spoiled(value):
+        def spoil(x):
+            poison = value if x.is_floating_point() else True if x.dtype == torch.bool else 10**6
+            return x.masked_fill(~keep.view(keep.shape + (1,) * (x.ndim - keep.ndim)), poison)
+
+        return padded(data.apply(spoil), keep)
+
+    expected = results(copy.deepcopy(loss), padded(data, keep))
+    for value in (NAN, INF, -INF, 1e30, -1e30, 1.5):
+        assert_same(results(copy.deepcopy(loss), spoiled(value)), expected, tol=0)
+
+
 def assert_no_nan_in_backward(loss, data, keep):
     """Even a NaN that is masked further on would stop a user who debugs with anomaly detection."""
     for key, x in list(data.items(True, True)):

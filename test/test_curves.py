@@ -256,7 +256,7 @@ def test_a_short_twin_is_identical(tmp_path):
 
 @needs_new
 def test_a_coefficient_that_is_1_percent_off_parts_the_curves(tmp_path):
-    assert short_twin("control-1-percent", 8192, tmp_path).startswith("parts at frame")
+    assert short_twin("control-1-percent", 6144, tmp_path).startswith("parts at frame")
 
 
 def test_a_short_twin_is_identical_under_benchmarl(tmp_path):

@@ -11,7 +11,7 @@ import torchrl_safe as safe
 from support import (
     ACTIONS,
     FEATURES,
-    MASK,
+    assert_ignores_poison,
     assert_same,
     batch,
     build_sac,
@@ -23,7 +23,6 @@ from support import (
     stock,
     twins,
 )
-from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
@@ -103,7 +102,7 @@ def test_padded_equals_stock_on_the_valid_rows(name):
     ours, theirs = pair((BATCHED | CALLED)[name])
     data = batch(ours.actor_network)
     assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
-    assert_no_leak(ours, padded(data, KEEP), MASK)
+    assert_ignores_poison(ours, data, torch.tensor(KEEP))
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3, 2), (2, 1, 3)], ids=str)

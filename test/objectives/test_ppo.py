@@ -12,6 +12,7 @@ from support import (
     MASK,
     NAN,
     VERSION,
+    assert_ignores_poison,
     assert_no_nan_in_backward,
     assert_same,
     batch,
@@ -105,8 +106,10 @@ def test_padded_equals_stock_on_the_valid_rows(name, options):
 def test_poison_changes_nothing(name, options):
     loss = build(safe, name, **options)
     data = padded(batch(loss.actor_network).exclude("next"), KEEP)
-    assert_no_leak(loss, data, MASK)
+    assert_ignores_poison(loss, data, data[MASK])
     assert_no_nan_in_backward(loss, data, data[MASK])
+    if not options:
+        assert_no_leak(loss, data, MASK)
 
 
 def test_every_constructor_argument_is_covered():
