@@ -166,13 +166,13 @@ def draw_uniformly(legal: Tensor) -> Tensor:
 def _draw_at_least(count: int, rows: Tensor) -> Tensor:
     """Asked for two or more, `multinomial` inverts the CDF; for one it draws noise for each action.
 
-    On the CPU the noise is far slower, and the CDF is a running sum: in float32, too coarse for a
-    large vocabulary.
+    On the CPU the noise is far slower. A CDF in float32 is too coarse for a large vocabulary.
     """
-    probs = rows.softmax(-1)
-    probs, least = (probs.double(), 2) if rows.is_cpu else (probs, 1)
+    probs, count = rows.softmax(-1), max(count, 2 if rows.is_cpu else 1)
+    if count > 1 and not rows.is_mps:  # which has no float64
+        probs = probs.double()
     try:
-        return torch.multinomial(probs, max(count, least), True)
+        return torch.multinomial(probs, count, True)
     except RuntimeError as error:
         if "invalid multinomial" not in str(error):
             raise
