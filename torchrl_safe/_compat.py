@@ -22,8 +22,6 @@ REPORTS_RATIOS = VERSION >= (0, 12)
 REDUCES_ESS = VERSION < (0, 13)
 # Before, only ("next", "truncated") tells a `SliceSampler`'s slices apart.
 SLICES_HAVE_IS_INIT = VERSION >= (0, 13)
-# From here on, TorchRL's losses take their means under `loss_mask_key`.
-REDUCES_UNDER_A_MASK = VERSION >= (0, 14)
 # With a "shifted_valid" entry, these versions divide by the biased standard deviation.
 PPO_IS_BIASED_WHEN_SHIFTED = VERSION >= (0, 13)
 GAE_IS_BIASED_WHEN_SHIFTED = (0, 13) <= VERSION < (0, 15)

@@ -35,11 +35,8 @@ each_loss = pytest.mark.parametrize("name", NAMES)
 KEEP = torch.tensor([1, 1, 0, 1, 0, 0, 1, 1, 1, 0], device="cpu").bool()
 SKIP_ONLY = ["CrossQLoss", "TD3BCLoss"]
 NO_AGENTS = ["TQCLoss", "CQLLoss", "GAILLoss", "RNDLoss"]
-STATIC = (
-    [n for n in NAMES if n not in SKIP_ONLY]
-    if VERSION >= 14
-    else ["SACLoss", "TD3Loss", "DDPGLoss"]
-)
+STATIC_SINCE = {"SACLoss": 11, "TD3Loss": 11, "DDPGLoss": 11, "CQLLoss": 15, "IQLLoss": 15}
+STATIC = [n for n in NAMES if n not in SKIP_ONLY and STATIC_SINCE.get(n, 14) <= VERSION]
 OPTIONS = {
     "SACLoss": [{"skip_done_states": True}, {"reduction": "sum"}, {"estimator": "TDLambda"}],
     "DDPGLoss": [{"estimator": "TDLambda"}, {"estimator": "TD1"}],
@@ -78,6 +75,12 @@ def cut(data, keep):
     return data.copy().set(("next", "done"), data["next", "done"] | ends)[keep]
 
 
+def counted(data, keep, name, options):
+    """What TorchRL gets. A one-step target has no return to cut."""
+    has_returns = name == "ReinforceLoss" or "estimator" in options
+    return cut(data, keep) if has_returns else data[keep]
+
+
 def at(keep, found):
     """The entries that have a value for each row, at those that count; the others must hold 0."""
     for key, x in found.items():
@@ -106,8 +109,7 @@ def test_nothing_masked_and_padded_equal_stock(name, options, keep):
     data = transitions((10,))
     assert_same(step(ours, data), step(theirs, data), tol=1e-6)
     assert_same(step(ours, padded(data, keep | True)), step(theirs, data), tol=1e-6)
-    has_returns = name == "ReinforceLoss" or "estimator" in options
-    expected = step(theirs, cut(data, keep) if has_returns else data[keep])
+    expected = step(theirs, counted(data, keep, name, options))
     assert_same(at(keep, step(ours, spoiled(data, keep))), expected, tol=1e-6)
 
 
@@ -159,15 +161,20 @@ class SameNoise(torch.overrides.TorchFunctionMode):
         return out.fill_(0.2) if getattr(func, "__name__", "") in names else out
 
 
-@pytest.mark.parametrize("name", STATIC)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(n, options) for n, options in CASES if n in STATIC and "use_grad_penalty" not in options],
+    ids=str,
+)
 @pytest.mark.parametrize(("fill", "has_weights"), [("zeros", False), ("copy", True)])
-def test_a_static_fill_is_exact(name, fill, has_weights, keep):
-    ours, theirs = twins(lambda library: build(library, name))
+def test_a_static_fill_is_exact(name, options, fill, has_weights, keep):
+    ours, theirs = twins(lambda library: build(library, name, **options))
     ours.fill, data = fill, transitions((10,))
     if has_weights:
         data["priority_weight"] = torch.rand(10)
     with SameNoise():
-        found, expected = at(keep, step(ours, spoiled(data, keep))), step(theirs, cut(data, keep))
+        found = at(keep, step(ours, spoiled(data, keep)))
+        expected = step(theirs, counted(data, keep, name, options))
     assert_same(trained(found), trained(expected), tol=1e-6)
     if "wrote td_error" in expected:
         close(found["wrote td_error"], expected["wrote td_error"])
@@ -258,14 +265,15 @@ def test_each_method_for_a_single_term(name, keep):
 
 
 @pytest.mark.parametrize("fill", ["skip", "zeros"])
-def test_the_temperatures_term_needs_the_batch_once_rows_are_masked(fill, keep):
+def test_the_temperatures_term_needs_the_batch_once_rows_are_masked(fill, keep, device):
     ours, theirs = twins(lambda library: build(library, "SACLoss"))
     ours.fill, data = fill, transitions((10,))
     log_prob = ours.actor_loss(data)[1]["log_prob"]
     close(ours.alpha_loss(log_prob), theirs.alpha_loss(log_prob))
     log_prob = ours.actor_loss(data := padded(data, keep))[1]["log_prob"]
-    with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
-        ours.alpha_loss(log_prob)
+    if device.type == "cpu":  # on CUDA, a failed assertion ends the context
+        with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
+            ours.alpha_loss(log_prob)
     close(ours.alpha_loss(log_prob, data), theirs.alpha_loss(log_prob) * keep)
 
 

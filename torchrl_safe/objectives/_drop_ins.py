@@ -27,6 +27,8 @@ class TorchRLLoss(Masked):
     """
 
     _reads_mask = True
+    # The first TorchRL in which the loss takes every mean under `loss_mask_key`.
+    _masks_since = (0, 14)
     _takes_weights = False
     _row_arguments = ("log_prob", "tensordict")  # the second is what CQL calls its log-probs
 
@@ -38,17 +40,19 @@ class TorchRLLoss(Masked):
         reason = self._batch_statistic()
         if reason is not None:
             raise ValueError(f"{self._refusal(is_per_agent)} The cause is {reason}.")
-        if not (_compat.REDUCES_UNDER_A_MASK or self._takes_weights):
-            raise NotImplementedError(f"{self._refusal(is_per_agent)} Or upgrade to TorchRL 0.14.")
+        if self._masks_since > _compat.VERSION and not self._takes_weights:
+            raise NotImplementedError(
+                f"{self._refusal(is_per_agent)} Or upgrade to TorchRL 0.{self._masks_since[1]}."
+            )
 
     def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity) -> dict[str, Any]:
         inputs.exclude(*AUTO_KEYS, inplace=True)  # which some versions read in any case
         if valid.keep is None:
             return {"_loss_mask_key": None}
-        if _compat.REDUCES_UNDER_A_MASK:
+        if self._masks_since <= _compat.VERSION:
             return super()._hand_over_mask(inputs, valid)
         if not self._takes_weights:  # nothing counts
-            return {}
+            return {"_loss_mask_key": None}
         like = inputs.get(path("next", self.tensor_keys.reward)).squeeze(-1)
         stored = self._priority_weight(inputs)
         weight = valid.clear(torch.ones_like(like) if stored is None else stored)
@@ -129,6 +133,7 @@ class CQLLoss(TorchRLLoss, objectives.CQLLoss):
     """TorchRL's `CQLLoss` for continuous actions, `masked`."""
 
     _ensemble_outputs = ("td_error",)
+    _masks_since = (0, 15)  # 0.14 averages the conservative term before it masks
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The conservative term alone."""
@@ -146,6 +151,7 @@ class IQLLoss(TorchRLLoss, objectives.IQLLoss):
     """TorchRL's `IQLLoss` (implicit Q-learning) for continuous actions, `masked`."""
 
     _ensemble_outputs = ("td_error",)
+    _masks_since = (0, 15)  # 0.14 drops the mask in the critics' term
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone."""
