@@ -70,7 +70,8 @@ def test_a_shared_scale_and_shared_bounds_with_as_many_features_as_rows():
     dist = MaskedDistribution(stock.TanhNormal, mask=on, loc=loc, scale=scale, **bounds)
     action = dist.rsample()
     assert not action[1].any()
-    close(dist.log_prob(action), [stock.TanhNormal(loc[0], scale, **bounds).log_prob(action[0]), 0])
+    expected = stock.TanhNormal(loc[0], scale, **bounds).log_prob(action[0])
+    close(dist.log_prob(action), [expected.item(), 0])
     assert torch.autograd.grad(action.sum(), scale)[0].gt(-INF).all()
 
 

@@ -191,9 +191,9 @@ def test_a2c_against_arithmetic():
 
 
 @pytest.mark.parametrize("name", ["ClipPPOLoss", "A2CLoss"])
-def test_a_chain_for_each_agent(name):
+def test_a_chain_for_each_agent(name, device):
     loss, flat = build(name, actor := chained()), act(actor, fresh())
-    teams = flat.reshape(8, 3).set("alive", KEEP.view(8, 3))
+    teams = flat.reshape(8, 3).set("alive", KEEP.view(8, 3).to(device))
     teams.batch_size = [8]
     expected = loss(flat[KEEP])
     loss.loss_mask_key, loss.agent_keys = "alive", ["observation", "action_mask"]

@@ -311,5 +311,5 @@ def test_the_coefficients_move_to_the_datas_device_once(name):
     estimator = getattr(safe, name)(gamma=0.9, value_network=None, **options)
     data = rollout()
     data["state_value"], data["next", "state_value"] = torch.randn(2, 4, 8, 1)
-    estimator(data.apply(lambda x: x.to("meta")))
+    estimator(data.to("meta"))
     assert [buffer.is_meta for buffer in estimator.buffers()] == [True] * (1 + len(options))

@@ -235,7 +235,7 @@ def test_the_state_of_a_step_in_which_no_agent_can_act(poison):
 
 
 @pytest.mark.parametrize("fill", ["zeros", "skip"])
-def test_the_temperatures_term_of_discrete_sac(fill):
+def test_the_temperatures_term_of_discrete_sac(fill, device):
     loss = build_sac(safe, target_entropy="auto", fill=fill)
     whole = batch(loss.actor_network, legal=1)
     log_prob = loss.actor_loss(whole)[1]["log_prob"]
@@ -245,7 +245,8 @@ def test_the_temperatures_term_of_discrete_sac(fill):
     keep = [True, False] * 4
     for data in (batch(loss.actor_network), padded(whole, keep)):
         log_prob = loss.actor_loss(data)[1]["log_prob"]
-        with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
-            loss.alpha_loss(log_prob)
+        if device.type == "cpu":  # on CUDA, a failed assertion ends the context
+            with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
+                loss.alpha_loss(log_prob)
         rows = 4 if "collector" in data else 8
         close(loss.alpha_loss(log_prob, data).sum() / rows, loss(data)["loss_alpha"], 1e-12)

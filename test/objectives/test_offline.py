@@ -35,10 +35,14 @@ from support import (
 from torchrl_safe.functional._q_values import project
 from torchrl_safe.testing import assert_no_leak
 
-pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:.*reduction=")]
-KEEP = torch.arange(8) < 5
+pytestmark = [
+    pytest.mark.usefixtures("device", "float64"),
+    pytest.mark.filterwarnings("ignore:.*reduction="),
+]
 BC = pytest.param("bc", marks=since(13))
 each_loss = pytest.mark.parametrize("name", [BC, "cql", "iql", "c51"])
+# On CUDA, a failed assertion ends the context.
+cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 each_space = pytest.mark.parametrize("one_hot", [False, True])
 GAMMA = 0.9
 
@@ -55,6 +59,10 @@ class Spoiled(nn.Module):
         mask = mask.unsqueeze(-2) if out.ndim > mask.ndim else mask
         # A sum, so that a NaN in this output's gradient would reach the weights.
         return out + torch.where(mask, 0, self.value)
+
+
+def first_five():
+    return torch.arange(8) < 5
 
 
 def build(library, name, one_hot=False, illegal=None, **options):
@@ -140,7 +148,7 @@ def test_padded_it_equals_stock_on_the_valid_rows(name, one_hot, fill, device):
     ours = build(safe, name, one_hot, fill=fill)
     ours.load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
-    expected, data = stock_results(theirs, name, data[:5]), padded(data, KEEP.to(device))
+    expected, data = stock_results(theirs, name, data[:5]), padded(data, first_five())
     assert_same(results(ours, data), expected, skip=["pred_value"], tol=1e-6)
     if fill == "zeros":
         assert_no_leak(ours, data, MASK)
@@ -173,6 +181,7 @@ def test_a_state_with_no_legal_action_trains_nothing(name, one_hot):
     assert_same(results(loss, data), expected)
 
 
+@cpu_only
 @each_loss
 def test_an_illegal_stored_action_is_refused(name):
     data = transitions(name, legal=1)
@@ -184,7 +193,7 @@ def test_an_illegal_stored_action_is_refused(name):
 @each_loss
 def test_a_mask_over_time_and_indices_with_a_last_dimension(name):
     loss = build(safe, name, reduction="none", fill="zeros" if name != "bc" else "skip")
-    data = padded(transitions(name, shape=(2, 4)), KEEP.view(2, 4))
+    data = padded(transitions(name, shape=(2, 4)), first_five().view(2, 4))
     expected = loss(data[data[MASK]].exclude(MASK))
     out = loss(data.set("action", data["action"].unsqueeze(-1)))
     for key in (key for key in expected.keys() if key.startswith("loss")):  # noqa: SIM118
@@ -193,7 +202,10 @@ def test_a_mask_over_time_and_indices_with_a_last_dimension(name):
 
 @pytest.mark.parametrize("name", [BC, "cql", "iql"])
 def test_keys_copies_and_keyword_calls(name):
-    loss, data = build(safe, name, loss_mask_key="valid"), transitions(name).set("valid", KEEP)
+    loss, data = (
+        build(safe, name, loss_mask_key="valid"),
+        transitions(name).set("valid", first_five()),
+    )
     expected = loss(data[:5])
     loss = copy.deepcopy(loss)
     tensors = {"_".join(k) if isinstance(k, tuple) else k: data[k] for k in loss.in_keys}
@@ -216,7 +228,9 @@ def test_the_single_terms(name, methods, fill):
     ours.fill, rows = fill, data[:5].clone()
     data["observation"][5:] = NAN
     for method in methods:
-        close(getattr(ours, method)(padded(data, KEEP))[0], getattr(theirs, method)(rows)[0])
+        close(
+            getattr(ours, method)(padded(data, first_five()))[0], getattr(theirs, method)(rows)[0]
+        )
 
 
 @pytest.mark.parametrize("name", ["cql", "iql", "c51"])
@@ -280,8 +294,12 @@ def test_the_projection_on_an_uneven_support(device):
     found = project(torch.tensor([0.2, 0.3, 0.5]).expand(2, 3), values, support)
     close(found[0], [0.2, 0.3 + 0.375, 0.125])
     assert found[1].isnan().any()
+
+
+@cpu_only
+def test_a_falling_support_is_refused():
     with pytest.raises(RuntimeError, match="`support` must rise"):
-        project(values, values, support.flip(0))
+        project(torch.ones(3) / 3, torch.zeros(3), torch.tensor([5.0, 1, 0]))
 
 
 @since(13)
@@ -298,20 +316,20 @@ def test_cloning_without_an_action_mask_is_torchrls(kind):
     (ours, theirs), data = twins(one), transitions("bc", one_hot=kind != "logits")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
-    assert_no_leak(ours, padded(data, KEEP), MASK)
+        assert_same(results(ours, padded(data, first_five())), results(theirs, data[:5]))
+    assert_no_leak(ours, padded(data, first_five()), MASK)
 
 
 @since(14)
 def test_cloning_reads_the_pad_mask():
     loss, data = build(safe, "bc"), transitions("bc")
     loss.set_keys(pad_mask="is_pad")
-    assert_same(results(loss, data.copy().set("is_pad", ~KEEP)), results(loss, data[:5]))
+    assert_same(results(loss, data.copy().set("is_pad", ~first_five())), results(loss, data[:5]))
 
 
 @pytest.mark.parametrize("name", ["cql", "iql", "c51", pytest.param("bc", marks=since(14))])
 def test_a_mask_for_each_agent(name):
-    each, alive = transitions(name, shape=(4, 2)), KEEP.view(4, 2)
+    each, alive = transitions(name, shape=(4, 2)), first_five().view(4, 2)
     loss = build(safe, name, fill="zeros", loss_mask_key="alive", agent_keys=list(each.keys()))
     each["alive"] = alive
     expected = results(loss, each[alive])
@@ -322,18 +340,18 @@ def test_a_mask_for_each_agent(name):
 
 
 @each_loss
-def test_half_precision_is_accumulated_in_float32(name):
+def test_half_precision_is_accumulated_in_float32(name, device):
     torch.set_default_dtype(torch.float32)
-    loss, data = build(safe, name), padded(transitions(name, legal=0.7), KEEP)
+    loss, data = build(safe, name), padded(transitions(name, legal=0.7), first_five())
     expected = loss(data.copy())
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(loss(data).to_dict(), expected.to_dict(), atol=0.03, rtol=0.03)
 
 
 @needs_new
 @pytest.mark.parametrize("name", ["bc", "cql"])  # the other two take several seconds each
 def test_it_compiles_whole(name):
-    loss, data = build(safe, name, fill="zeros"), padded(transitions(name, legal=0.7), KEEP)
+    loss, data = build(safe, name, fill="zeros"), padded(transitions(name, legal=0.7), first_five())
     expected = loss(data.copy()).to_dict()
     compiled = torch.compile(lambda data: loss(data).to_dict(), fullgraph=True, backend="eager")
     assert_same(compiled(data), expected)

@@ -27,7 +27,7 @@ from support import (
 )
 from torchrl_safe.testing import assert_no_leak
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("device", "float64")
 GAMMA, RHO, C = 0.9, 1.2, 0.9
 KEEP = torch.tensor([0, 1, 1, 1, 0, 1, 1, 1, 1, 0], dtype=torch.bool)
 

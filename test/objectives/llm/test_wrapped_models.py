@@ -133,6 +133,8 @@ def test_a_plain_tensordict_that_holds_stacks_as_the_env_gives_it(rollout, name)
 
 def test_a_batch_of_two_dimensions(rollout):
     actor, data = rollout
+    if VERSION < 15 and not actor.pad_output:
+        pytest.skip("Before 0.15, the wrapper raises as it pads a stack of ragged stacks")
     found = outputs(safe, "GRPOLoss", actor, lazy_stack([data[:2], data[2:]]))
     assert_same(found, outputs(safe, "GRPOLoss", actor, data), tol=1e-5)
 
