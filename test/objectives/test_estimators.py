@@ -306,10 +306,10 @@ def test_a_nan_that_counts_stays_in_its_episode():
 
 
 @pytest.mark.parametrize("name", ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator"])
-def test_the_coefficients_move_to_the_datas_device_once(name):
+def test_the_coefficients_move_to_the_datas_device_once(name, device):
     options = {"lmbda": 0.8} if name in ("GAE", "TDLambdaEstimator") else {}
-    estimator = getattr(safe, name)(gamma=0.9, value_network=None, **options)
-    data = rollout()
+    estimator = getattr(safe, name)(gamma=0.9, value_network=None, **options).cpu()
+    data, target = rollout(), "meta" if device.type == "cpu" else device.type
     data["state_value"], data["next", "state_value"] = torch.randn(2, 4, 8, 1)
-    estimator(data.to("meta"))
-    assert [buffer.is_meta for buffer in estimator.buffers()] == [True] * (1 + len(options))
+    estimator(data.to(target))
+    assert [x.device.type for x in estimator.buffers()] == [target] * (1 + len(options))

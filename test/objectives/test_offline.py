@@ -108,6 +108,17 @@ def transitions(name, one_hot=False, shape=(8,), legal=0.6):
     return data.set("action", data["action"].double()) if one_hot else data
 
 
+def on_the_host(theirs):
+    """Stock's C51 projects on the CPU, and finds its way back by the tensordict's device."""
+
+    def forward(data, inner=theirs.forward):
+        with torch.device("cpu"):
+            return inner(data.auto_device_())
+
+    theirs.forward = forward
+    return theirs
+
+
 def stock_results(theirs, name, data):
     if name == "bc" and not data["action"].is_floating_point():
         data = data.copy().set("action", nn.functional.one_hot(data["action"], ACTIONS).double())
@@ -118,7 +129,8 @@ def pair(name, one_hot, **options):
     def one(library):
         return build(library, name, one_hot or (name == "bc" and library is stock), **options)
 
-    return twins(one)
+    ours, theirs = twins(one)
+    return ours, on_the_host(theirs) if name == "c51" else theirs
 
 
 @each_loss

@@ -60,7 +60,8 @@ def build_loss(name: str, library: Any, width: int, **distribution_options: Any)
     else:
         net = modules.QMixer((AGENTS, INPUTS), 32, AGENTS, torch.get_default_device())
         mixer = TensorDictModule(net, ["chosen_action_value", "observation"], ["team_value"])
-        loss = home.QMixerLoss(greedy, mixer, **space)
+        layout = {"agent_keys": ["observation", "action_mask"]} if library else {}
+        loss = home.QMixerLoss(greedy, mixer, **space, **layout)
         loss.set_keys(action="action", action_value="action_value", global_value="team_value")
         loss.set_keys(local_value="chosen_action_value", **TEAM_KEYS)
     loss.make_value_estimator(gamma=0.99)
