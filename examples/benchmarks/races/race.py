@@ -24,7 +24,8 @@ class Settings:
     the head and memory sections are left out."""
     profile: bool = False
     """Count each entry's tensor operations instead of timing it."""
-    rounds: int = 21
+    rounds: int = 101
+    """Single rounds scatter by 10%, and some floors lie within 3%. The long races take fewer."""
     threads: int = torch.get_num_threads()
 
     @property
