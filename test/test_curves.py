@@ -67,7 +67,7 @@ def test_a_result_survives_its_file(tmp_path):
 
 
 def test_a_file_of_format_1_is_read_whole():
-    path = HOME / "cpu" / "ppo-taxi" / "ours-0.json"
+    path = HOME / "cpu" / "ppo-taxi" / "theirs-0.json"
     assert {"format": 1} | vars(Result.read(path)) == json.loads(path.read_text()) | {
         "weights": None
     }
