@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_a_result_survives_its_file(tmp_path):
 
 
 def test_a_file_of_format_1_is_read_whole():
-    path = HOME / "cpu" / "ppo-taxi" / "theirs-0.json"
+    path = Path(__file__).parent / "stored" / "result-format1.json"
     assert {"format": 1} | vars(Result.read(path)) == json.loads(path.read_text()) | {
         "weights": None
     }
