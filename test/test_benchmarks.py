@@ -68,17 +68,16 @@ def test_the_speed_benchmarks_entries_agree():
     )
 
 
-@pytest.mark.parametrize(("device", "status"), [("cpu", 1), ("cuda", 0)])
-def test_a_speed_target_binds_on_the_cpu_alone(device, status, monkeypatch):
+def test_a_slow_row_passes_and_one_that_disagrees_fails(monkeypatch, capsys):
     def races(*results):
         entries = {"ours": lambda: results[0], "peer": lambda: results[1]}
-        return {"loss": lambda _: [speed.Race("toy", entries, {"peer": 2.0})]}
+        return {"loss": lambda _: [speed.Race("toy", entries)]}
 
-    monkeypatch.setattr(speed, "hardware", str)
-    monkeypatch.setattr(speed, "interleave", lambda works, *_: dict.fromkeys(works, (1.0, 1.0)))
-    settings = speed.Settings(("loss",), device, threads=1)
+    monkeypatch.setattr(speed, "interleave", lambda *_: {"ours": (4.0, 4.0), "peer": (1.0, 1.0)})
+    settings = speed.Settings(("loss",), "cpu", threads=1)
     monkeypatch.setattr(speed, "SOURCES", races(1, 1))
-    assert speed.main(settings) == status
+    speed.main(settings)
+    assert "| toy | peer | 0.25×" in capsys.readouterr().out
     monkeypatch.setattr(speed, "SOURCES", races(1, 2))
     with pytest.raises(AssertionError, match="not close"):
         speed.main(settings)

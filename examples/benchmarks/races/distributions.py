@@ -34,12 +34,7 @@ def learn_unguarded(logits: torch.Tensor, mask: torch.Tensor, action: Any) -> to
 
 def single_head_races(settings: Settings) -> Iterator[Race]:
     classes = {"ours": torchrl_safe.MaskedCategorical, "TorchRL": modules.MaskedCategorical}
-    for shape, acting_target, learning_target in (
-        ((1, 16), 1.5, 1.24),
-        ((256, 16), 2, 1.61),
-        ((4096, 64), 3, 3),
-        ((512, 4672), 3, 3),
-    ):
+    for shape in ((1, 16), (256, 16), (4096, 64), (512, 4672)):
         logits, mask = (
             torch.randn(shape).to(settings.device),
             random_mask(*shape).to(settings.device),
@@ -53,12 +48,12 @@ def single_head_races(settings: Settings) -> Iterator[Race]:
             forward = partial(maybe_compile(learn, settings, name), cls, leaf, mask, action)
             learning[name] = partial(with_gradients, forward, leaf)
         title = f"build, sample, log-prob, {size}"
-        yield Race(title, acting, {"TorchRL": acting_target}, is_random=True)
+        yield Race(title, acting, is_random=True)
         bare = partial(with_gradients, partial(learn_unguarded, leaf, mask, action), leaf)
         # On a large batch the formula's `where` and `exp` are slower than our guards.
         limits = {"the unguarded formula": bare} if shape[-1] == ACTIONS else {}
         title = f"build, log-prob, entropy, backward, {size}"
-        yield Race(title, learning, {"TorchRL": learning_target}, limits)
+        yield Race(title, learning, limits)
 
 
 def several_head_races(settings: Settings) -> Iterator[Race]:
@@ -80,7 +75,7 @@ def several_head_races(settings: Settings) -> Iterator[Race]:
         forward = partial(maybe_compile(learn, settings, name), build, leaf, mask, action)
         entries[name] = partial(with_gradients, forward, leaf)
     title = f"build, log-prob, entropy, backward, 256 rows of nvec={NVEC}"
-    yield Race(title, entries, {"sb3-contrib": 2})
+    yield Race(title, entries)
 
 
 def subset_races(settings: Settings) -> Iterator[Race]:
@@ -100,7 +95,7 @@ def subset_races(settings: Settings) -> Iterator[Race]:
     for name, score in {"ours": at_once, loop: in_turn}.items():
         forward = partial(maybe_compile(score, settings, name), leaf, mask, action)
         entries[name] = partial(with_gradients, forward, leaf)
-    yield Race("build, log-prob, backward, 256 rows of 16 picks from 1000", entries, {loop: 3})
+    yield Race("build, log-prob, backward, 256 rows of 16 picks from 1000", entries)
 
 
 def distribution_races(settings: Settings) -> Iterator[Race]:

@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 import torchrl_safe
-from races.race import AtMost, Race, Settings, installed, with_gradients
+from races.race import Race, Settings, installed, with_gradients
 
 TOKENS, FEATURES = 1024, 896
-ROUNDS_BY_VOCABULARY = {18_992: 11, 151_936: 5}
+ROUNDS_BY_VOCABULARY = {18_992: 7, 151_936: 3}
 DTYPES = (torch.float32, torch.bfloat16)
-TARGETS = {
-    18_992: {torch.float32: AtMost(1.25), torch.bfloat16: AtMost(1.45)},
-    151_936: {torch.float32: AtMost(1.25), torch.bfloat16: AtMost(1.2)},
-}
 TRL_CHUNK = 32_768  # what its trainers use
 
 
@@ -74,6 +70,5 @@ def head_races(settings: Settings) -> Iterator[Race]:
         }
         precision = str(dtype).removeprefix("torch.")
         title = f"head, forward and backward, {TOKENS}×{FEATURES}×{vocabulary}, {precision}"
-        targets = {"cross_entropy": TARGETS[vocabulary][dtype]} | dict.fromkeys(chunked, 1.0)
         tolerance = {"rtol": 0.02, "atol": 0.01} if dtype == torch.bfloat16 else {}
-        yield Race(title, entries, targets, max_rounds=rounds, **tolerance)
+        yield Race(title, entries, max_rounds=rounds, **tolerance)

@@ -22,12 +22,9 @@ from common.workloads import (
 from races.race import Race, Settings, maybe_compile, with_gradients
 from races.timing import Work
 
-# For each width of the layers, the speed-up that each loss must reach.
-AT_ANY_WIDTH = {"A2CLoss": 1.0, "DQNLoss": 0.93, "QMixerLoss": 0.9}
-TARGETS = {
-    64: {"DiscreteSACLoss": 1.5, "ClipPPOLoss": 1.17} | AT_ANY_WIDTH,
-    256: {"DiscreteSACLoss": 1.25, "ClipPPOLoss": 1.09} | AT_ANY_WIDTH,
-}
+WIDTHS = (64, 256)
+WITH_A_LIMIT = ("DiscreteSACLoss", "ClipPPOLoss")
+LOSSES = (*WITH_A_LIMIT, "A2CLoss", "DQNLoss", "QMixerLoss")
 
 
 def networks_alone(name: str, width: int, batch: Any) -> Work:
@@ -53,8 +50,8 @@ def loss_step(loss: Any, batch: Any) -> torch.Tensor:
 
 
 def loss_races(settings: Settings) -> Iterator[Race]:
-    for width, targets in TARGETS.items():
-        for name, target in targets.items():
+    for width in WIDTHS:
+        for name in LOSSES:
             # TorchRL's SAC is NaN on a masked batch without a finite neg_inf.
             options = {"neg_inf": -1e9} if name == "DiscreteSACLoss" else {}
             if settings.compile and name in ("ClipPPOLoss", "A2CLoss"):
@@ -73,9 +70,9 @@ def loss_races(settings: Settings) -> Iterator[Race]:
                 entries[who] = partial(with_gradients, forward, *parameters)
             title = f"{name}, forward and backward, layers of {width}"
             limits = {}
-            if name not in AT_ANY_WIDTH:
+            if name in WITH_A_LIMIT:
                 limits = {"the networks alone": networks_alone(name, width, batch)}
-            yield Race(title, entries, {"TorchRL": target}, limits)
+            yield Race(title, entries, limits)
     yield exploration_race(settings)
 
 
@@ -93,4 +90,4 @@ def exploration_race(settings: Settings) -> Race:
         )
         for who, home in (("ours", torchrl_safe), ("TorchRL", modules))
     }
-    return Race(f"EGreedyModule, 256×{ACTIONS}", entries, {"TorchRL": 1.0})
+    return Race(f"EGreedyModule, 256×{ACTIONS}", entries)

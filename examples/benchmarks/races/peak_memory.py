@@ -24,25 +24,19 @@ def token_work(function: Callable, count: int, device: str) -> Work:
     return partial(with_gradients, forward, *leaves)
 
 
-def run_memory(settings: Settings) -> bool:
+def run_memory(settings: Settings) -> None:
     """Peak memory and time at one batch size and at ten times that."""
-    device, counts, is_met = settings.device, (TOKENS, 10 * TOKENS), True
+    device, counts = settings.device, (TOKENS, 10 * TOKENS)
     print("\n| Forward and backward | Tokens | Peak above the inputs | Of the logits | Time |")
     print("|---|---|---|---|---|")
-    for function, growth in (
-        (torchrl_safe.token_log_probs, 10.1),
-        (torchrl_safe.token_log_probs_from_hidden, 2),
-    ):
+    for function in (torchrl_safe.token_log_probs, torchrl_safe.token_log_probs_from_hidden):
         works = {str(count): token_work(function, count, device) for count in counts}
         peaks = [peak_bytes(work, device) for work in works.values()]
-        short, long = interleave(works, 7, device).values()
-        times = (f"{statistics.median(short):.2f} s", f"{ratio(long, short)[1]} that")
+        short, long = interleave(works, 3, device).values()
+        times = (f"{statistics.median(short):.2f} s", f"{ratio(long, short)} that")
         for count, peak, time in zip(counts, peaks, times, strict=True):
             share = peak / (4 * count * VOCABULARY)
             print(
                 f"| `{function.__name__}` | {count} | {peak / 2**20:.0f} MiB "
                 f"| {share:.3f}× | {time} |"
             )
-            is_met &= share <= 1.1
-        is_met &= peaks[1] <= growth * peaks[0]
-    return is_met

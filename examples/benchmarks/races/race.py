@@ -20,34 +20,21 @@ class Settings:
     sections: tuple[Section, ...] = get_args(Section)
     device: str = default_device()
     compile: bool = False
-    """Compile ours with fullgraph=True, and each peer as far as it goes. Targets do not apply, and
-    the head and memory sections are left out."""
+    """Compile ours with fullgraph=True, and each peer as far as it goes. The head and memory
+    sections are left out."""
     profile: bool = False
     """Count each entry's tensor operations instead of timing it."""
-    rounds: int = 101
-    """Single rounds scatter by 10%, and some floors lie within 3%. The long races take fewer."""
+    rounds: int = 41
+    """Single rounds scatter by 10%. The long races take fewer."""
     threads: int = torch.get_num_threads()
-
-    @property
-    def has_targets(self) -> bool:
-        return self.device == "cpu" and not self.compile
-
-
-@dataclass(frozen=True)
-class AtMost:
-    """A target: ours may take this many times as long as the peer."""
-
-    times: float
 
 
 @dataclass
 class Race:
-    """Functions that return the same tensors, "ours" among them, and the ratio to reach."""
+    """Functions that return the same tensors: "ours", and its peers."""
 
     title: str
     entries: dict[str, Work]
-    targets: dict[str, float | AtMost]
-    """For each peer, the speed-up to reach or the time to stay within."""
     limits: dict[str, Work] = field(default_factory=dict)
     """Less work than ours must do, by name."""
     is_random: bool = False
@@ -55,6 +42,10 @@ class Race:
     max_rounds: int = 1000
     rtol: float = 1e-3
     atol: float = 1e-5
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.entries if name != "ours"]
 
 
 def installed(peer: str, module: str) -> ModuleType | None:

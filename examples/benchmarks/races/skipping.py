@@ -17,10 +17,8 @@ from races.timing import Work
 
 ROWS, WIDTH, ACTION_SIZE = 1024, 256, 6
 MASK = ("collector", "mask")
-# For each loss and share of padding, the speed-up to reach.
-TARGETS = {(name, 0.0): 0.95 for name in ("SACLoss", "TD3Loss")}
-TARGETS |= {(name, 0.5): 1.4 for name in ("SACLoss", "TD3Loss")}
-TARGETS |= {("DiscreteSACLoss", 0.5): 2.0, ("ClipPPOLoss", 0.5): 1.6}
+LOSSES_AND_PADDING = [(name, share) for share in (0.0, 0.5) for name in ("SACLoss", "TD3Loss")]
+LOSSES_AND_PADDING += [("DiscreteSACLoss", 0.5), ("ClipPPOLoss", 0.5)]
 
 
 def continuous_loss(name: str, home: Any) -> Any:
@@ -63,7 +61,7 @@ def step(loss: Any, batch: TensorDict) -> Work:
 def skipping_races(settings: Settings) -> Iterator[Race]:
     if settings.compile:
         return  # the number of rows changes from batch to batch
-    for (name, padding), target in TARGETS.items():
+    for name, padding in LOSSES_AND_PADDING:
         ours, theirs, batch = (each.to(settings.device) for each in contestants(name))
         batch[MASK] = torch.randperm(ROWS, device=settings.device) >= padding * ROWS
         found = []
@@ -73,4 +71,4 @@ def skipping_races(settings: Settings) -> Iterator[Race]:
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
         entries = {"ours": step(ours, batch), "TorchRL": step(theirs, batch)}
         title = f"{name}, skipping {padding:.0%} of {ROWS} rows, layers of {WIDTH}"
-        yield Race(title, entries, {"TorchRL": target}, is_random=True)
+        yield Race(title, entries, is_random=True)

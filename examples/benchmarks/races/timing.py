@@ -33,10 +33,10 @@ def interleave(works: dict[str, Work], rounds: int, device: str) -> dict[str, li
     return times
 
 
-def ratio(slow: list[float], fast: list[float]) -> tuple[float, str]:
-    """The median ratio over the rounds, and that with its quartiles as text."""
+def ratio(slow: list[float], fast: list[float]) -> str:
+    """The median ratio over the rounds, with its quartiles."""
     low, median, high = statistics.quantiles([a / b for a, b in zip(slow, fast, strict=True)])
-    return median, f"{median:.2f}× ({low:.2f} to {high:.2f})"
+    return f"{median:.2f}× ({low:.2f} to {high:.2f})"
 
 
 def operations(work: Work) -> int:
