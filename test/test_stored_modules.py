@@ -1,4 +1,4 @@
-"""What was stored in format 1 gives the same numbers, and new pickles name no private module."""
+"""What was stored by each release gives the same numbers, and new pickles name no private module."""
 
 import io
 import pickle
@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
+from continuous import NAMES, build
 from support import assert_same, build_sac, close, masked_actor, mlp, needs_new, reads, results
 
 
@@ -42,6 +43,23 @@ def test_a_state_dict(stored):
     loss, (state, expected) = build_sac(safe), stored["sac"]
     loss.load_state_dict(state, strict=True)
     assert_same(results(loss, stored["data"]), expected, tol=1e-6)
+
+
+@needs_new
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_the_losses_of_a_later_release(release):
+    cases = torch.load(Path(__file__).parent / f"stored/modules-{release}.pt", weights_only=False)
+    for name, case in cases.items():
+        losses = [pickle.loads(case["pickle"])] if "pickle" in case else []
+        data = TensorDict(case["data"], [8])
+        if name in NAMES:
+            losses.append(build(safe, name))
+            results(losses[-1], data)  # which registers the target entropy
+        assert losses
+        for loss in losses:
+            loss.load_state_dict(case["state"], strict=True)
+            assert_same(results(loss, data), case["results"], tol=1e-5)
+    assert release == "0.2.0" or pickle.loads(cases["own"]["pickle"]).group == "agents"
 
 
 def test_classes_pickle_under_their_public_names():
