@@ -1,7 +1,11 @@
 """Small actors, critics and batches, built alike for torchrl_safe and for stock TorchRL."""
 
 import copy
+import importlib
 import math
+import subprocess
+import sys
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -153,7 +157,7 @@ def results_when_swapped(loss, data):
         return results(loss, data, dict(params.items(True, True)))
 
 
-def assert_ignores_poison(loss, data, keep):
+def assert_ignores_poison(loss, data, keep, results=results):
     """Every entry at once, for a sweep over options that would take the audit a minute."""
 
     def spoiled(value):
@@ -241,3 +245,20 @@ def team_q_batch(shape=(8,), legal=0.6, one_hot=False, agents=3):
     for step in (data, data["next"]):
         step["state"] = torch.randn(*shape, agents)
     return data
+
+
+def on_two_ranks(module, folder):
+    """What `run_rank(rank)` of that test module returns in each of two gloo processes."""
+    start = f"import sys; sys.path[:0] = {sys.path}; import support; support._as_rank"
+    calls = [f"{start}({module!r}, {rank}, {str(folder)!r})" for rank in (0, 1)]
+    processes = [subprocess.Popen([sys.executable, "-c", call]) for call in calls]
+    assert [process.wait() for process in processes] == [0, 0]
+    return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+
+
+def _as_rank(module, rank, folder):
+    torch.set_num_threads(1)
+    options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=120)}
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", **options)
+    torch.save(importlib.import_module(module).run_rank(rank), f"{folder}/{rank}.pt")
+    torch.distributed.destroy_process_group()

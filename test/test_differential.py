@@ -41,7 +41,8 @@ from support import (
     stock,
     with_moved_targets,
 )
-from torchrl_safe.objectives._shared import masked_loss, parameters
+from torchrl_safe.objectives import _ppo, _sac
+from torchrl_safe.objectives._shared import parameters
 
 DISTANCES, REDUCTIONS = ["l1", "l2", "smooth_l1"], ["mean", "mean", "sum", "none"]
 A2C = {
@@ -300,7 +301,8 @@ def run_both_ways(case, data, folder):
     found = run(safe, case, data, folder, quick)
     with (
         nn.modules.module.register_module_forward_hook(lambda *_: None),
-        mock.patch.object(masked_loss.MaskedLoss, "_may_vary", return_value=True),
+        mock.patch.object(_sac, "may_vary", return_value=True),
+        mock.patch.object(_ppo, "may_vary", return_value=True),
         mock.patch.object(parameters, "_holds", return_value=False),
     ):
         assert_same(run(safe, case, data, folder, plain), found)

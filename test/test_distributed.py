@@ -1,9 +1,6 @@
 """Two real processes under DistributedDataParallel give what one gives on the whole batch."""
 
 import copy
-import subprocess
-import sys
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -14,7 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules.distributions import LLMMaskedCategorical
 
 import torchrl_safe as safe
-from support import ACTIONS, IS_OLD, MASK, NAN, batch, masked_actor, mlp, padded, reads, stock
+from support import (
+    ACTIONS,
+    IS_OLD,
+    MASK,
+    NAN,
+    batch,
+    masked_actor,
+    mlp,
+    on_two_ranks,
+    padded,
+    reads,
+    stock,
+)
 
 # The ranks add in another order, and in float32 a loss whose terms cancel would show it.
 pytestmark = pytest.mark.usefixtures("float64")
@@ -165,20 +174,12 @@ def run(case, share, rank=None):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, __file__, str(folder)]
-    workers = [subprocess.Popen([*command, str(rank)]) for rank in (0, 1)]
-    assert [worker.wait() for worker in workers] == [0, 0]
-    return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+    return on_two_ranks("test_distributed", tmp_path_factory.mktemp("ranks"))
 
 
-def work(folder, rank):
-    torch.set_num_threads(1)
-    options = {"rank": int(rank), "world_size": 2, "timeout": timedelta(seconds=120)}
-    dist.init_process_group("gloo", f"file://{folder}/store", **options)
-    found = {(case, share): run(case, share, int(rank)) for case in CASES for share in SHARES}
-    torch.save(found, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+def run_rank(rank):
+    torch.set_default_dtype(torch.float64)
+    return {(case, share): run(case, share, rank) for case in CASES for share in SHARES}
 
 
 @pytest.mark.xdist_group("ranks")
@@ -217,8 +218,3 @@ def test_a_step_of_ppo_takes_eight_all_reduces(alone, reduction):
         (out["loss_objective"] + out["loss_entropy"]).backward()
         out["loss_critic"].backward()
     assert 0 < all_reduce.call_count <= 8
-
-
-if __name__ == "__main__":
-    torch.set_default_dtype(torch.float64)
-    work(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""What was stored by each release gives the same numbers, and new pickles name no private module."""
+"""What each release stored gives the same numbers, and new pickles name no private module."""
 
 import io
 import pickle

@@ -72,6 +72,7 @@ from .objectives import (
     TD3Loss,
     TQCLoss,
     masked,
+    unmasked,
 )
 
 __version__ = "0.3.0"
@@ -139,4 +140,5 @@ __all__ = [
     "token_gae",
     "token_log_probs",
     "token_log_probs_from_hidden",
+    "unmasked",
 ]

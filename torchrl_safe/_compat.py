@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from itertools import chain
 from typing import Any
 
@@ -16,10 +17,12 @@ from torchrl.modules.distributions import utils as distribution_utils
 from torchrl.objectives import multiagent, value
 
 # TorchRL and tensordict are released together, under the same first two numbers.
-VERSION = tuple(int(part) for part in torchrl.__version__.split(".")[:2])
+VERSION = tuple(int(part) for part in re.findall(r"\d+", torchrl.__version__)[:3])
 
 REPORTS_RATIOS = VERSION >= (0, 12)
-REDUCES_ESS = VERSION < (0, 13)
+REDUCES_ESS = VERSION < (0, 13, 3)
+# It then scores an action that it draws itself, and writes that over the stored one.
+REINFORCE_DRAWS_ANEW = VERSION < (0, 14, 1)
 # Before, only ("next", "truncated") tells a `SliceSampler`'s slices apart.
 SLICES_HAVE_IS_INIT = VERSION >= (0, 13)
 # With a "shifted_valid" entry, these versions divide by the biased standard deviation.

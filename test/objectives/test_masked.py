@@ -221,7 +221,7 @@ def test_a_terminal_state_loses_its_nan_and_a_terminal_reward_does_not():
 
 
 class Clashing(Plain):
-    def _bootstrap(self): ...
+    def _validity(self): ...
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ class Clashing(Plain):
         (lambda: safe.masked(nn.Linear), "subclass of LossModule"),
         (lambda: safe.masked(Plain, fill="skip"), r"to Plain\(...\)"),
         (lambda: safe.masked(safe.ClipPPOLoss), "masks for itself"),
-        (lambda: safe.masked(Clashing), r"\['_bootstrap'\]"),
+        (lambda: safe.masked(Clashing), r"\['_validity'\]"),
         (lambda: safe.masked(len)([1]), "needs a tensordict"),
         (lambda: Decorated(fill="ones"), "`fill` must be one of"),
         (lambda: Decorated()(padded(TensorDict(transitions().to_dict()), KEEP)), "batch_size"),

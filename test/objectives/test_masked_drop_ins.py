@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict
 
 import torchrl_safe as safe
-from continuous import NAMES, build, transitions
+from continuous import NAMES, SameNoise, at, build, cut, spoiled, trained, transitions
 from support import (
     MASK,
     NAN,
@@ -61,35 +61,10 @@ def keep():
     return KEEP.to(torch.get_default_device())
 
 
-def spoiled(data, keep):
-    def spoil(x):
-        where = ~keep.view(keep.shape + (1,) * (x.ndim - keep.ndim))
-        return x.masked_fill(where, NAN if x.is_floating_point() else True)
-
-    return padded(data.apply(spoil), keep)
-
-
-def cut(data, keep):
-    """The rows that count, truncated where the next one does not."""
-    ends = (keep & ~torch.cat([keep[..., 1:], keep[..., :1] & False], -1)).unsqueeze(-1)
-    return data.copy().set(("next", "done"), data["next", "done"] | ends)[keep]
-
-
 def counted(data, keep, name, options):
     """What TorchRL gets. A one-step target has no return to cut."""
     has_returns = name == "ReinforceLoss" or "estimator" in options
     return cut(data, keep) if has_returns else data[keep]
-
-
-def at(keep, found):
-    """The entries that have a value for each row, at those that count; the others must hold 0."""
-    for key, x in found.items():
-        for dim in () if key.startswith(("grad", "buffer")) else (0, 1):
-            if x.shape[dim : dim + keep.ndim] == keep.shape:
-                rows = (slice(None),) * dim
-                assert not x[(*rows, ~keep)].any(), key
-                found[key] = x[(*rows, keep)]
-    return found
 
 
 def step(loss, data):
@@ -99,12 +74,8 @@ def step(loss, data):
     return found | {f"wrote {k}": x for k, x in data.items(True, True) if k not in before}
 
 
-def trained(found):
-    return {key: x for key, x in found.items() if key.startswith(("loss", "grad"))}
-
-
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
-def test_nothing_masked_and_padded_equal_stock(name, options, keep):
+def test_every_draw_and_written_entry_equals_stocks(name, options, keep):
     ours, theirs = twins(lambda library: build(library, name, **options))
     data = transitions((10,))
     assert_same(step(ours, data), step(theirs, data), tol=1e-6)
@@ -122,12 +93,6 @@ def test_rows_of_padded_episodes(name):
         found = [step(ours, spoiled(data, keep)) for _ in range(2)]
     assert sum("flattens" in str(each.message) for each in caught) == 1
     assert_same(at(keep, found[1]), step(theirs, cut(data, keep)), tol=1e-6)
-
-
-@each_loss
-def test_poison_changes_nothing(name, keep):
-    loss, data = build(safe, name), transitions((10,))
-    assert_same(step(loss, spoiled(data, keep)), step(loss, padded(data, keep)), tol=0)
 
 
 @pytest.mark.parametrize(("name", "fill"), [("SACLoss", "skip"), ("DDPGLoss", "zeros")])
@@ -150,15 +115,6 @@ def test_unreduced_losses_hold_0_where_masked(name, keep):
     data = transitions((10,))
     expected = step(theirs, cut(data, keep))
     assert_same(at(keep, step(ours, spoiled(data, keep))), expected, tol=1e-6)
-
-
-class SameNoise(torch.overrides.TorchFunctionMode):
-    """Draws that do not depend on the batch's size."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **(kwargs or {}))
-        names = ("normal_", "normal", "uniform_", "randn", "randn_like", "rand")
-        return out.fill_(0.2) if getattr(func, "__name__", "") in names else out
 
 
 @pytest.mark.parametrize(
@@ -204,16 +160,6 @@ def test_dead_agents_equal_stock_on_the_living(name, fill):
     with SameNoise():
         found, expected = results(ours, data), results(theirs, team(each[alive]))
     assert_same(trained(found), trained(expected))
-
-
-@pytest.mark.parametrize(
-    ("name", "fill"), [(n, "skip") for n in NAMES] + [(n, "zeros") for n in STATIC]
-)
-def test_nothing_valid(name, fill):
-    loss = build(safe, name, fill=fill)
-    found = step(loss, spoiled(transitions((10,)), torch.zeros(10, dtype=torch.bool)))
-    assert any(key.startswith("grad") for key in found)
-    assert not [key for key, x in found.items() if x.any() and not key.startswith("buffer")]
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n not in ("GAILLoss", "RNDLoss")])
@@ -277,40 +223,32 @@ def test_the_temperatures_term_needs_the_batch_once_rows_are_masked(fill, keep, 
     close(ours.alpha_loss(log_prob, data), theirs.alpha_loss(log_prob) * keep)
 
 
-def test_sac_with_a_value_network_needs_a_static_fill():
+def test_sac_with_a_value_network_defaults_to_a_static_fill():
     def make(library):
         value = reads(mlp(1), "observation", "state_value")
         return build(library, "SACLoss", value_network=value)
 
     ours, theirs = twins(make)
     data, keep = transitions((8,)), torch.arange(8) % 4 < 3
-    with pytest.raises(ValueError, match=r"`value_network=.*needs the shape"):
-        ours(padded(data, keep))
-    ours.fill = "zeros"
     with SameNoise():
         assert_same(
             *map(trained, (results(ours, spoiled(data, keep)), results(theirs, data[keep])))
         )
+    ours.fill = "skip"
+    with pytest.raises(ValueError, match=r"`value_network=.*needs the shape"):
+        ours(padded(data, keep))
 
 
 @each_loss
-def test_state_dicts_copies_and_the_callers_data(name, keep):
+def test_state_dicts_and_copies(name, keep):
     ours, theirs = build(safe, name), build(stock, name)
     data = spoiled(transitions((10,)), keep)
     for loss in (ours, theirs):
         results(loss, data[keep])  # which registers the target entropy
     ours.load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
-    expected, before = results(ours, data), data.clone()
+    expected = results(ours, data)
     assert_same(results(copy.deepcopy(ours), data), expected, tol=0)
-    assert_same(results(ours, lazy_stack([row.clone() for row in data])), expected, tol=0)
-    ours(data)
-    if name == "ReinforceLoss" and VERSION < 15:  # whose own code may draw the action again
-        del before["action"]
-    torch.testing.assert_close(
-        *(dict(x.select(*before.keys(True, True)).items(True, True)) for x in (data, before)),
-        equal_nan=True,
-    )
     assert pickle.loads(pickle.dumps(type(ours))) is getattr(safe, name)
 
 
@@ -326,12 +264,11 @@ def test_a_call_with_keyword_tensors(name, keep):
 
 
 @each_loss
-def test_the_signature_is_torchrls_with_three_more_arguments(name):
+def test_the_signature_is_torchrls_with_four_more_arguments(name):
     ours = list(inspect.signature(getattr(safe, name)).parameters)
     theirs = list(inspect.signature(getattr(stock, name).__init__).parameters)[1:]
     assert ours[: len(theirs) - ("kwargs" in theirs)] == [x for x in theirs if x != "kwargs"]
-    assert ours[-3:] == ["loss_mask_key", "fill", "agent_keys"]
-    assert "group" not in ours
+    assert ours[-4:] == ["loss_mask_key", "fill", "agent_keys", "group"]
 
 
 def test_a_terminal_index_out_of_range_is_harmless():

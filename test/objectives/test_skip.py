@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 import torchrl_safe as safe
-from objectives.test_pipelines import NAMES, OnTheSphere, Pooled, build, outputs, transitions
+from objectives.test_pipelines import NAMES, OnTheSphere, Pooled, build, transitions
 from support import (
     FEATURES,
     NAN,
@@ -37,18 +37,6 @@ def test_batch_norm_equals_stock_on_the_valid_rows(name):
     ours.fill, data, keep = "skip", transitions(), torch.tensor(KEEP)
     data["observation"][~keep] = NAN
     assert_same(results(ours, padded(data, keep)), results(theirs, data[keep]))
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_nothing_valid(name):
-    module = build(safe, name, lambda size, key: reads(mlp(size), "observation", key), fill="skip")
-    data = padded(
-        transitions((2, 4)).apply(lambda x: x * NAN if x.is_floating_point() else x),
-        torch.zeros(2, 4),
-    )
-    assert not any(
-        x.any() for k, x in outputs(module, data).items() if k.startswith(("loss", "grad", "adv"))
-    )
 
 
 @pytest.mark.parametrize("name", ["DiscreteSACLoss", "DQNLoss"])

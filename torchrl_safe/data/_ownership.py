@@ -60,8 +60,8 @@ class Ownership:
         is_near = key[:-1][:1] == self.home if self.home else len(key) > 1
         has_features = x.ndim > ndim or not x.is_floating_point()
         is_per_agent = leaf.holder.batch_dims >= ndim or is_near or has_features
-        if not self.guessed:
-            self.guessed.append(key)
+        if ("agent_keys",) not in self.guessed:
+            self.guessed.append(("agent_keys",))
             _warn_of_guess(key, is_per_agent)
         return is_per_agent
 

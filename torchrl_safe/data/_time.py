@@ -1,12 +1,15 @@
-"""Moving along time, which is a tensordict's last batch dimension."""
+"""Moving along time, which is usually a tensordict's last batch dimension."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, lazy_stack
 from torch import Tensor
 
 VALID = ("collector", "mask")
+AUTO_MASKS = (VALID, "shifted_valid")
 TRAJECTORY = ("collector", "traj_ids")
 
 
@@ -18,6 +21,14 @@ def check_time(data: TensorDictBase) -> None:
             f"`data` must have time as its last batch dimension, found batch size "
             f"{list(data.batch_size)} with the names {data.names}."
         )
+
+
+def time_dim_of(data: TensorDictBase, time_dim: int | None, estimator: Any) -> int:
+    """The one that is given, or the estimator's, or the one named "time", or else the last."""
+    time_dim = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
+    if time_dim is None:
+        time_dim = data.names.index("time") if "time" in data.names else -1
+    return time_dim + data.batch_dims if time_dim < 0 else time_dim
 
 
 def following(x: Tensor, dim: int = -1) -> Tensor:
@@ -35,4 +46,5 @@ def at_steps(data: TensorDictBase, steps: Tensor, dim: int = -1) -> TensorDictBa
     places = [torch.arange(size, device=steps.device) for size in steps.shape]
     index = list(torch.meshgrid(*places, indexing="ij"))
     index[dim] = steps
-    return data[tuple(index)].refine_names(*data.names)
+    # The members of a lazy stack would be the caller's own, and some of them twice.
+    return data[tuple(index)].copy().refine_names(*data.names)

@@ -43,6 +43,8 @@ class Validity(Mask):
     owners: Ownership = field(kw_only=True)
     # In a flat batch of the rows that count, those whose successor is not their next step.
     seams: Tensor | None = None
+    # The flags in which gaps were marked for code that is not ours, each with what it was.
+    marked: tuple[tuple[Tensor, Tensor], ...] = ()
     # A loss clears many tensors of a few shapes. A list, since a traced size cannot be hashed.
     _fitted: list[tuple[Any, Tensor]] = field(default_factory=list, init=False, repr=False)
 
@@ -64,7 +66,13 @@ class Validity(Mask):
             check_lined_up(self.keep, keep.shape)
             ndim = max(keep.ndim, self.keep.ndim)
             keep = pad_right(keep, ndim) & pad_right(self.keep, ndim)
-        return Validity(keep, None, self.group, self.fill, self.seams, owners=self.owners)
+        facts = self.group, self.fill, self.seams, self.marked
+        return Validity(keep, None, *facts, owners=self.owners)
+
+    def spread_over(self, data: TensorDictBase) -> Tensor:
+        """The booleans, with an entry for each step at least, even if nothing is masked."""
+        every = torch.ones(data.shape, dtype=torch.bool, device=leaves(data)[0].tensor.device)
+        return self.within(every).keep  # type: ignore[return-value]
 
     def within_mask_at(self, keep: Tensor, data: TensorDictBase, key: NestedKey) -> Validity:
         """`within`, for booleans made from an entry whose place may say whose the others are."""
@@ -75,7 +83,7 @@ class Validity(Mask):
 
     def within_entry(self, data: TensorDictBase, key: NestedKey, invert: bool = False) -> Validity:
         """What counts here and in the mask at `key`, which is read only where this one counts."""
-        key, entry = path(key), data.get(key)
+        key, entry = path(key), self.unmarked(data.get(key))
         if isinstance(entry, TensorDictBase):
             raise TypeError(
                 f"`loss_mask_key` must name a tensor, found a tensordict at {key}. A list names "
@@ -88,8 +96,15 @@ class Validity(Mask):
 
     def as_flag(self, entry: Tensor, key: NestedKey) -> Tensor:
         """A mask, `done` or `terminated` of any dtype as booleans, read only where this counts."""
+        entry = self.unmarked(entry)
         is_bool = entry.dtype == torch.bool
         return entry if is_bool else as_bool(self.clear(entry), "/".join(path(key)))
+
+    def unmarked(self, flag: Tensor) -> Tensor:
+        """`flag` as it was before `truncated_at_gaps`."""
+        for marked, before in reversed(self.marked):
+            flag = before if flag is marked else flag
+        return flag
 
     def with_boolean_ends(self, data: TensorDictBase, keys: Any) -> TensorDictBase:
         """`data`, whose flags under "next" are now the booleans that TorchRL needs."""
@@ -142,9 +157,11 @@ class Validity(Mask):
             return data
         ends = self.cut_episodes(done != 0, time_dim)
         data.set(terminated_key, data.get(terminated_key, done)).set(done_key, ends.to(done.dtype))
+        self.marked += ((data.get(done_key), done),)
         truncated_key = (*done_key[:-1], "truncated")
         if (truncated := data.get(truncated_key, None)) is not None:
             data.set(truncated_key, truncated.masked_fill(ends & (done == 0), 1))
+            self.marked += ((data.get(truncated_key), truncated),)
         return data
 
     def inputs(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ._checks import assert_async
-from ._mask import Mask
+from ._mask import Mask, mean_in_the_gaps
 
 DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": functional.l1_loss,
@@ -20,7 +20,8 @@ DISTANCES: dict[str, Callable[..., Tensor]] = {
 }
 _NO_VALUE = (
     "`action` is outside the action space, or illegal under its own mask, at a step that counts. "
-    "In Q-learning, explore with an EGreedyModule that has `action_mask_key`, not at random. "
+    "In Q-learning, explore with an EGreedyModule that has `action_mask_key`, and give the "
+    "environment TorchRL's ActionMask transform, without which `init_random_frames` ignores it. "
     "In a log, check that the mask is that of the same step."
 )
 
@@ -48,13 +49,13 @@ def clipped_distance(
 
 
 def explained_variance(value: Tensor, target: Tensor, mask: Mask) -> Tensor:
-    """`1 − Var(target − value) / Var(target)` along the first dimension; 0 where nothing counts."""
+    """`1 − Var(target − value) / Var(target)` along the first dimension."""
     mask = Mask(mask.keep_for(target), group=mask.group)
     both = torch.stack([target - value, target]).detach()
     if mask.keep is None and mask.group is None and len(target):
         return _share_explained(mask.var(both, 1, correction=0))
     moments = mask.moments(both, 1)
-    return torch.where(moments.size[0, 0] > 0, _share_explained(moments.var(0)[:, 0]), 0)
+    return mean_in_the_gaps(_share_explained(moments.var(0)[:, 0]), moments.size[0, 0])
 
 
 def _share_explained(variances: Tensor) -> Tensor:
@@ -98,8 +99,8 @@ def chosen_value(
         if legal is not None:
             assert_async(acting.clear(legal | ~is_taken, True), _NO_VALUE)
         return (Mask(is_taken).clear(q) * one_hot).sum(-1)
-    action = action.long().unsqueeze(-1)
-    index = action.clamp(0, size - 1)
+    action = action.unsqueeze(-1)
+    index = action.long().clamp(0, size - 1)
     has_value = index == action
     if legal is not None:
         has_value = has_value & legal.expand(*batch, size).gather(-1, index)

@@ -2,17 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._graph import graph_nodes
+
 if TYPE_CHECKING:
     Group: TypeAlias = dist.ProcessGroup | None
 else:
     Group = Any  # some builds of torch have no ProcessGroup
+
+
+@dataclass
+class Rank:
+    """This process, during a call of code that may take statistics over the ranks."""
+
+    stands_in: bool  # whether its rows are only there for the code to run on
+    has_pooled: bool = False
+
+
+class _Thread(threading.local):
+    ranks: tuple[Rank, ...] = ()
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def watching_ranks(stands_in: bool) -> Iterator[Rank]:
+    outer, rank = _thread.ranks, Rank(stands_in)
+    _thread.ranks = (*outer, rank)
+    try:
+        yield rank
+    finally:
+        _thread.ranks = outer
+
+
+def is_pooled(x: Tensor) -> bool:
+    """Whether `x` may come from a sum over the ranks. Only a graph can show that it does not."""
+    if torch.compiler.is_compiling() or not x.requires_grad:
+        return True
+    return any(node.name() == "_TotalBackward" for node in graph_nodes([x]))
 
 
 class _Total(torch.autograd.Function):
@@ -35,6 +72,10 @@ def sums_over_ranks(parts: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
     """Each part's sum, in one all-reduce. Their graphs stay apart, to be run back one by one."""
     if group is None:
         return parts
+    for rank in _thread.ranks:
+        rank.has_pooled = True
+    if _thread.ranks and _thread.ranks[-1].stands_in:
+        parts = [part.where(torch.zeros_like(part, dtype=torch.bool), 0) for part in parts]
     flat = torch.cat([part.detach().flatten() for part in parts])
     dist.all_reduce(flat, group=group)
     totals = flat.split([part.numel() for part in parts])

@@ -190,6 +190,14 @@ class Mask:
         return x.amax(() if dim is None else dim, keepdim)
 
 
+def mean_in_the_gaps(metric: Tensor, count: Tensor) -> Tensor:
+    """Where a metric is of no position at all, the mean of the others, which keeps its mean."""
+    if not metric.ndim:
+        return metric
+    has_any = Mask(count > 0)
+    return has_any.clear(metric, has_any.mean(metric))
+
+
 def sums_and_counts(
     terms: dict[str, tuple[Tensor, Mask]], group: Group
 ) -> dict[str, tuple[Tensor, Tensor]]:

@@ -31,3 +31,9 @@ def project(probs: Tensor, values: Tensor, support: Tensor) -> Tensor:
     raised = probs * (values - low) / (high - low)
     lowered = torch.zeros_like(raised).scatter_add(-1, below, probs - raised)
     return lowered.scatter_add(-1, below + 1, raised)
+
+
+def in_empty_heads(legal: Tensor, sizes: list[int]) -> Tensor:
+    """The actions, of flat heads of these sizes, whose head has no legal one."""
+    heads = legal.split(sizes, -1)
+    return torch.cat([~head.any(-1, keepdim=True).expand_as(head) for head in heads], -1)

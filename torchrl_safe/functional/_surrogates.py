@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._distributed import of_each_rank
-from ._mask import Mask, divide_or_zero
+from ._mask import Mask, divide_or_zero, mean_in_the_gaps
 from ._sequences import Sequences
 
 
@@ -92,7 +92,7 @@ def ratio_spread(log_ratio: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         top, count, ranks = tops.amax(0), counts.sum(0), Mask(~tops.isneginf())
         scale = (tops - top).exp()
         total, squares = ranks.sum(totals * scale, 0), ranks.sum(squares * scale * scale, 0)
-    return divide_or_zero(total * total, squares * count), top
+    return mean_in_the_gaps(divide_or_zero(total * total, squares * count), count), top
 
 
 def adapted_kl_coefficient(

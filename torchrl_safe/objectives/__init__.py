@@ -24,6 +24,7 @@ from ._masked import masked
 from ._ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
 from ._qmix import QMixerLoss
 from ._sac import DiscreteSACLoss
+from ._shared.terms import unmasked
 from .llm import TokenPPOLoss
 from .value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
@@ -61,4 +62,5 @@ __all__ = [
     "TokenPPOLoss",
     "VTrace",
     "masked",
+    "unmasked",
 ]

@@ -18,6 +18,7 @@ from ..functional._q_values import project
 from ._shared.masked_loss import MaskedLoss
 from ._shared.q_function import QFunction, QValues, chooser
 from ._shared.signatures import drop_in
+from ._shared.targets import priority_weight
 
 
 @drop_in
@@ -36,19 +37,19 @@ class DistributionalDQNLoss(MaskedLoss, objectives.DistributionalDQNLoss):
         """The cross-entropy, which is also written as the priority, 0 where masked."""
         data, keys, network = input_tensordict, self.tensor_keys, self.value_network
         valid, mask_key = self._validity(data), getattr(chooser(network), "action_mask_key", None)
-        evaluate = QFunction(network, keys.action_value, mask_key, self.action_space)
+        evaluate = QFunction(network, keys, mask_key, self.action_space)
         q = evaluate(valid.inputs(data, network), self.value_network_params, valid, is_trained=True)
         log_probs = _atoms_of(q, require(data, keys.action, "action"))
 
         with torch.no_grad():
             later = valid.next_inputs(data, keys, network)
-            best = evaluate(later.copy(), self.value_network_params, valid).outputs.get(keys.action)
+            best = evaluate(later.copy(), self.value_network_params, valid).best_action()
             after = evaluate(later, self.target_value_network_params, valid)
             target = self._target(data, q.acting, after, best)
 
         loss = q.acting.clear(-(target * log_probs).sum(-1))
         data.set(keys.priority, loss.detach().unsqueeze(-1), inplace=True)
-        return TensorDict(loss=q.acting.reduce(loss, self.reduction, self._priority_weight(data)))
+        return TensorDict(loss=q.acting.reduce(loss, self.reduction, priority_weight(self, data)))
 
     def _target(
         self, data: TensorDictBase, acting: Validity, after: QValues, best: Tensor

@@ -12,10 +12,12 @@ from torchrl import objectives
 
 from ..data._keys import require
 from ..functional._critics import distance
-from ..functional._mask import Mask, widen
+from ..functional._mask import Mask, mean_in_the_gaps, widen
 from ._shared.q_function import QValues
 from ._shared.q_learning import QLearning
+from ._shared.rules import Rules
 from ._shared.signatures import drop_in
+from ._shared.targets import bootstrap, priority_weight
 
 
 @drop_in
@@ -30,7 +32,7 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
     does.
     """
 
-    _pooled_outputs = ("td_error",)
+    _mask_rules = Rules(rowless_outputs=("td_error",))
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -57,7 +59,7 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
         keys, acting = self.tensor_keys, q.acting
         later = acting.next_inputs(q.outputs, keys, self.value_network)
         best = self._q_function()(later, self.target_value_network_params.detach(), acting)
-        target = self._bootstrap(data, acting, best.best(keys.value))
+        target = bootstrap(self, data, acting, best.best(keys.value))
         chosen = widen(q.of(require(data, keys.action, "action")))
         loss = distance(chosen, target, self.loss_function) / 2
 
@@ -65,17 +67,17 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
         data.set(keys.priority, td_error, inplace=True)
         data.set(keys.pred_val, acting.clear(q.q), inplace=data.is_locked)
         metrics = {
-            "td_error": acting.mean(td_error, 0),
+            "td_error": mean_in_the_gaps(acting.mean(td_error, 0), acting.count(td_error, 0)),
             "pred_value": acting.within(q.legal).mean(q.q.detach()),
             "target_value": acting.mean(target.detach()),
         }
-        return acting.reduce(loss, self.reduction, self._priority_weight(data)), metrics
+        return acting.reduce(loss, self.reduction, priority_weight(self, data)), metrics
 
     def _penalty(self, data: TensorDictBase, q: QValues) -> Tensor:
         """`logsumexp Q(s, ·) − Q(s, a)`."""
         values = q.acting.clear(Mask(q.legal).clear(widen(q.q), -math.inf))
         gap = values.logsumexp(-1) - q.of(require(data, self.tensor_keys.action, "action"))
-        return q.acting.reduce(gap, self.reduction, self._priority_weight(data))
+        return q.acting.reduce(gap, self.reduction, priority_weight(self, data))
 
     @property
     def _q_network(self) -> Any:

@@ -44,7 +44,7 @@ class DQNLoss(QLearning, objectives.DQNLoss):
         if not self.double_dqn:
             return evaluate(later, targets, valid).best(keys.value)
         online = evaluate(later.copy(), self.value_network_params.data, valid)
-        return evaluate(later, targets, valid).of(online.best_action(keys.action))
+        return evaluate(later, targets, valid).of(online.best_action())
 
     @property
     def _q_network(self) -> Any:

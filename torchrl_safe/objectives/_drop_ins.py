@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import dispatch
+from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl import objectives
+from torchrl.objectives.value import TD0Estimator
 
 from .. import _compat
+from ..data._alignment import pad_right
 from ..data._keys import path
-from ..data._recurrence import stored_next
+from ..data._recurrence import STEPS, stored_next
+from ..data._time import AUTO_MASKS
 from ..data._validity import Validity
 from ..functional._mask import Mask
-from ._masked import Masked
-from ._shared.mask_options import AUTO_KEYS
+from ._masked import Masked, would_count
+from ._shared.foreign import is_recurrent
+from ._shared.policy import Policy, action_mask_keys, distribution
+from ._shared.pooling import refuse_group
+from ._shared.rules import Rules, refuse_to_skip
 from ._shared.signatures import drop_in
-from ._shared.skipping import refuse_to_skip
+from ._shared.targets import is_ours, priority_weight
+
+# CQL calls its log-probs `tensordict`.
+RULES = Rules(is_foreign=True, reads_mask=True, row_arguments=("log_prob", "tensordict"))
+_MASK_AS_WEIGHTS = "mask_as_weights"
 
 
 class TorchRLLoss(Masked):
@@ -26,66 +38,85 @@ class TorchRLLoss(Masked):
     Older versions cannot, but some losses there take priority weights, which serve as a mask.
     """
 
-    _reads_mask = True
-    # The first TorchRL in which the loss takes every mean under `loss_mask_key`.
-    _masks_since = (0, 14)
-    _takes_weights = False
-    _row_arguments = ("log_prob", "tensordict")  # the second is what CQL calls its log-probs
+    _mask_rules = RULES
 
     def _batch_statistic(self) -> str | None:
         """What the loss takes over the whole batch, whatever its mask."""
         return None
 
-    def _check_reads_mask(self, is_per_agent: bool) -> None:
-        reason = self._batch_statistic()
-        if reason is not None:
-            raise ValueError(f"{self._refusal(is_per_agent)} The cause is {reason}.")
-        if self._masks_since > _compat.VERSION and not self._takes_weights:
-            raise NotImplementedError(
-                f"{self._refusal(is_per_agent)} Or upgrade to TorchRL 0.{self._masks_since[1]}."
+    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
+        rules, cause = self._mask_rules, self._batch_statistic()
+        if cause is not None and valid.group is not None:
+            raise refuse_group(self, cause)
+        if rules.drops_steps and STEPS in inputs and not is_ours(self.value_estimator):
+            raise ValueError(
+                f"{type(self).__name__} hides {STEPS!r} from a `value_estimator` of TorchRL's. "
+                "Build it with make_value_estimator(gamma=...), or import it from torchrl_safe."
             )
-
-    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity) -> dict[str, Any]:
-        inputs.exclude(*AUTO_KEYS, inplace=True)  # which some versions read in any case
+        inputs.exclude(*AUTO_MASKS, inplace=True)  # which some versions read in any case
         if valid.keep is None:
-            return {"_loss_mask_key": None}
-        if self._masks_since <= _compat.VERSION:
-            return super()._hand_over_mask(inputs, valid)
-        if not self._takes_weights:  # nothing counts
-            return {"_loss_mask_key": None}
-        like = inputs.get(path("next", self.tensor_keys.reward)).squeeze(-1)
-        stored = self._priority_weight(inputs)
-        weight = valid.clear(torch.ones_like(like) if stored is None else stored)
-        # TorchRL divides by their sum.
-        inputs.set(self.tensor_keys.priority_weight, Mask(valid.keep.any()).clear(weight, 1))
-        return {"use_prioritized_weights": True}
+            return
+        if cause is not None and not is_empty:
+            raise ValueError(f"{would_count(self, inputs, valid)} The cause is {cause}.")
+        if rules.masks_since <= _compat.VERSION:
+            super()._hand_over_mask(inputs, valid, is_empty)
+        elif rules.takes_weights:
+            like = inputs.get(path("next", self.tensor_keys.reward)).squeeze(-1)
+            stored = priority_weight(self, inputs)
+            weight = valid.clear(torch.ones_like(like) if stored is None else stored)
+            # TorchRL divides by their sum.
+            inputs.set(_MASK_AS_WEIGHTS, Mask(valid.keep.any()).clear(weight, 1))
+        elif not is_empty:
+            cure = f"Or upgrade to TorchRL 0.{rules.masks_since[1]}."
+            raise NotImplementedError(f"{would_count(self, inputs, valid)} {cure}")
+
+    def _loss_mask_keys(self) -> tuple[NestedKey, ...]:
+        return AUTO_MASKS  # the second is what its own estimator may write
+
+    def _maybe_get_priority_weight(self, tensordict: TensorDictBase) -> Tensor | None:
+        return tensordict.get(_MASK_AS_WEIGHTS, priority_weight(self, tensordict))
 
 
-class _SoftActorCritic(TorchRLLoss):
+@drop_in
+class SACLoss(TorchRLLoss, objectives.SACLoss):
+    """TorchRL's `SACLoss` for continuous actions, `masked`.
+
+    Like each of these drop-ins, it takes TorchRL's arguments, and `loss_mask_key`, `fill`,
+    `agent_keys` and `group` as `masked` does. With a `value_network` its default fill is `"copy"`.
+    """
+
+    _mask_rules = replace(RULES, takes_weights=True)
+
     def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
         """The temperature's loss in each state. If anything is masked, pass the batch too."""
-        return super().alpha_loss(log_prob)
+        return super(TorchRLLoss, self).alpha_loss(log_prob)
+
+    def _default_fill(self) -> str:
+        return "skip" if getattr(self, "value_network", None) is None else "copy"
 
     def _check_can_skip(self, data: TensorDictBase) -> None:
         super()._check_can_skip(data)
         if getattr(self, "value_network", None) is not None:  # each critic gets an equal share
             raise refuse_to_skip("value_network", type(self.value_network).__name__)
 
+    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
+        """`skip_done_states` would take a gap for an episode's end, and choose no action there."""
+        super()._hand_over_mask(inputs, valid, is_empty)
+        if self.skip_done_states and valid.marked:
+            estimator, key = self.value_estimator, path("next", self.tensor_keys.done)
+            if not (is_ours(estimator) or isinstance(estimator, TD0Estimator)):
+                raise ValueError(
+                    f"With `skip_done_states`, TorchRL's {type(estimator).__name__} cannot stop at "
+                    "the padding. Import the estimator from torchrl_safe."
+                )
+            inputs.set(key, valid.unmarked(inputs.get(key)))
+
 
 @drop_in
-class SACLoss(_SoftActorCritic, objectives.SACLoss):
-    """TorchRL's `SACLoss` for continuous actions, `masked`.
-
-    Like each of these drop-ins, it takes TorchRL's arguments, and `loss_mask_key`, `fill` and
-    `agent_keys` as `masked` does.
-    """
-
-    _takes_weights = True
-
-
-@drop_in
-class TQCLoss(_SoftActorCritic, _compat.TQCLoss):
+class TQCLoss(TorchRLLoss, _compat.TQCLoss):
     """TorchRL's `TQCLoss`, `masked`. Needs TorchRL 0.14."""
+
+    alpha_loss = SACLoss.alpha_loss
 
 
 @drop_in
@@ -100,22 +131,39 @@ class CrossQLoss(TorchRLLoss, objectives.CrossQLoss):
 class REDQLoss(TorchRLLoss, objectives.REDQLoss):
     """TorchRL's `REDQLoss`, `masked`."""
 
-    _ensemble_outputs = ("loss_actor", "loss_qvalue", "loss_alpha", "state_action_value_actor")
+    _mask_rules = replace(
+        RULES,
+        ensemble_outputs=("loss_actor", "loss_qvalue", "loss_alpha", "state_action_value_actor"),
+        drops_steps=True,
+    )
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's losses and metrics."""
+        out = super().forward(tensordict)
+        if tensordict.shape == (1,) and self._validity(tensordict).seams is not None:
+            # TorchRL has squeezed the one row that counts out of these.
+            for name in ["action_log_prob_actor"] + ["loss_alpha"] * (self.reduction == "none"):
+                out.set(name, out.get(name).unsqueeze(-1))
+        return out
 
 
 @drop_in
 class TD3Loss(TorchRLLoss, objectives.TD3Loss):
     """TorchRL's `TD3Loss`, `masked`."""
 
-    _takes_weights = True
-    _ensemble_outputs = ("pred_value", "td_error", "state_action_value_actor")
+    _mask_rules = replace(
+        RULES,
+        ensemble_outputs=("pred_value", "td_error", "state_action_value_actor"),
+        takes_weights=True,
+    )
 
 
 @drop_in
 class TD3BCLoss(TorchRLLoss, objectives.TD3BCLoss):
     """TorchRL's `TD3BCLoss`, `masked`. It can only skip."""
 
-    _ensemble_outputs = ("pred_value", "td_error")
+    _mask_rules = replace(RULES, ensemble_outputs=("pred_value", "td_error"))
 
     def _batch_statistic(self) -> str:
         return "the weight of its Q-values, a mean over the batch"
@@ -125,19 +173,19 @@ class TD3BCLoss(TorchRLLoss, objectives.TD3BCLoss):
 class DDPGLoss(TorchRLLoss, objectives.DDPGLoss):
     """TorchRL's `DDPGLoss`, `masked`."""
 
-    _takes_weights = True
+    _mask_rules = replace(RULES, takes_weights=True)
 
 
 @drop_in
 class CQLLoss(TorchRLLoss, objectives.CQLLoss):
     """TorchRL's `CQLLoss` for continuous actions, `masked`."""
 
-    _ensemble_outputs = ("td_error",)
-    _masks_since = (0, 15)  # 0.14 averages the conservative term before it masks
+    # 0.14 averages the conservative term before it masks.
+    _mask_rules = replace(RULES, ensemble_outputs=("td_error",), masks_since=(0, 15))
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The conservative term alone."""
-        if self._is_recurrent():
+        if is_recurrent(self):
             raise ValueError(
                 "CQLLoss repeats each step for its sampled actions, and a recurrent module would "
                 "take the repeats for further steps. Run that module before the loss, and give the "
@@ -150,8 +198,10 @@ class CQLLoss(TorchRLLoss, objectives.CQLLoss):
 class IQLLoss(TorchRLLoss, objectives.IQLLoss):
     """TorchRL's `IQLLoss` (implicit Q-learning) for continuous actions, `masked`."""
 
-    _ensemble_outputs = ("td_error",)
-    _masks_since = (0, 15)  # 0.14 drops the mask in the critics' term
+    # 0.14 drops the mask in the critics' term.
+    _mask_rules = replace(
+        RULES, ensemble_outputs=("td_error",), masks_since=(0, 15), drops_steps=True
+    )
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone."""
@@ -165,7 +215,25 @@ class IQLLoss(TorchRLLoss, objectives.IQLLoss):
 class ReinforceLoss(TorchRLLoss, objectives.ReinforceLoss):
     """TorchRL's `ReinforceLoss`, `masked`."""
 
-    _bootstraps = False  # its estimator does, and writes the terminal states' values
+    # Its estimator bootstraps, and writes the terminal states' values.
+    _mask_rules = replace(RULES, bootstraps=False)
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's losses, for the stored action on every version."""
+        keys, actor = self.tensor_keys, self.actor_network
+        if not _compat.REINFORCE_DRAWS_ANEW or keys.action not in tensordict:
+            return super().forward(tensordict)
+        stored, valid = tensordict.select(*actor.out_keys, strict=False), self._validity(tensordict)
+        out = super().forward(tensordict)
+        params = self.actor_network_params if self.functional else None
+        inputs, scored = tensordict.update(stored).copy(), (keys.action, valid)
+        dist = distribution(actor, params, inputs, action_mask_keys(actor), scored)
+        advantage = tensordict.get(keys.advantage).detach()
+        log_prob = Policy(dist, keys.action, valid, advantage.ndim - 1).log_prob(tensordict)
+        counted = replace(self._validity(tensordict), group=None)
+        loss = counted.reduce(-pad_right(log_prob, advantage.ndim) * advantage, self.reduction)
+        return out.set("loss_actor", loss.squeeze(-1))
 
 
 @drop_in
@@ -180,4 +248,9 @@ class GAILLoss(TorchRLLoss, objectives.GAILLoss):
 class RNDLoss(TorchRLLoss, _compat.RNDLoss):
     """TorchRL's `RNDLoss`, `masked`. A terminal observation counts. Needs TorchRL 0.14."""
 
-    _bootstraps = False
+    _mask_rules = replace(RULES, bootstraps=False)
+
+    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
+        if valid.group is not None and self.update_fraction < 1:
+            raise refuse_group(self, "`update_fraction`, which picks a share of each rank's rows")
+        super()._hand_over_mask(inputs, valid, is_empty)

@@ -20,7 +20,9 @@ from ..functional._mask import widen
 from ._shared.logged_actions import score
 from ._shared.masked_loss import MaskedLoss
 from ._shared.parameters import holding
+from ._shared.rules import Rules
 from ._shared.signatures import drop_in
+from ._shared.targets import bootstrap, priority_weight
 
 _LARGEST_WEIGHT = 100
 
@@ -36,7 +38,7 @@ class DiscreteIQLLoss(MaskedLoss, objectives.DiscreteIQLLoss):
     `group` and `agent_keys` as `PPOLoss` does.
     """
 
-    _ensemble_outputs = ("td_error",)
+    _mask_rules = Rules(ensemble_outputs=("td_error",))
 
     def __init__(self, *args: Any, deactivate_vmap: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -85,23 +87,23 @@ class DiscreteIQLLoss(MaskedLoss, objectives.DiscreteIQLLoss):
             value = self._value(data, acting, q.shape)
         weight = (self.temperature * (q - value)).clamp_max(math.log(_LARGEST_WEIGHT)).exp()
         data.set(self.tensor_keys.log_prob, log_prob.detach())
-        return acting.reduce(-weight * log_prob, self.reduction, self._priority_weight(data))
+        return acting.reduce(-weight * log_prob, self.reduction, priority_weight(self, data))
 
     def _fit_critics(self, data: TensorDictBase, acting: Validity) -> tuple[Tensor, Tensor]:
         keys, network = self.tensor_keys, self.value_network
         with torch.no_grad(), holding(network, self.value_network_params):
             later = network(self._validity(data).next_inputs(data, keys, network))
-            target = self._bootstrap(data, acting, require(later, keys.value, "value").squeeze(-1))
+            target = bootstrap(self, data, acting, require(later, keys.value, "value").squeeze(-1))
         q = self._chosen(data, acting, self.qvalue_network_params)
         loss = distance(q, target.expand_as(q), self.loss_function).sum(0)
         td_error = (q - target).detach().square()
-        return acting.reduce(loss, self.reduction, self._priority_weight(data)), td_error
+        return acting.reduce(loss, self.reduction, priority_weight(self, data)), td_error
 
     def _fit_value(self, data: TensorDictBase, acting: Validity) -> Tensor:
         with torch.no_grad():
             q = lowest(self._chosen(data, acting, self.target_qvalue_network_params))
         loss = self.loss_value_diff(q - self._value(data, acting, q.shape), self.expectile)
-        return acting.reduce(loss, self.reduction, self._priority_weight(data))
+        return acting.reduce(loss, self.reduction, priority_weight(self, data))
 
     def _chosen(self, data: TensorDictBase, acting: Validity, params: Any) -> Tensor:
         """Each critic's `Q(s, a)`, `[critics, ...]`."""

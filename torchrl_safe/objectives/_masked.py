@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
-from torchrl.modules import recurrent_mode
 from torchrl.objectives import LossModule
 
-from ..data._recurrence import restart_next
+from ..data._time import VALID
 from ..data._validity import Validity
-from ._shared.covering import Covering
+from ..functional._distributed import Group
+from ._shared import terms
 from ._shared.mask_options import MaskKey, MaskOptions
 from ._shared.masked_loss import MaskedLoss
-from ._shared.signatures import show_arguments
-from ._shared.terms import cover_terms
-from .value._masked_estimator import MaskedEstimator
+from ._shared.rules import Rules, title
+from ._shared.signatures import keywords, show_arguments
 
 _OPTIONS = ("loss_mask_key", "fill", "agent_keys")
+
+
+class _Default(str):
+    """Can be told from the same text, passed on purpose."""
+
+
+_AUTO = _Default("auto")
 
 
 def masked(
@@ -31,6 +40,7 @@ def masked(
     loss_mask_key: MaskKey = "auto",
     fill: str | None = None,
     agent_keys: list[NestedKey] | None = None,
+    group: Group = None,
     reads_mask: bool = False,
 ) -> Any:
     """Put a loss that was written as if there were no padding under the promise.
@@ -41,8 +51,8 @@ def masked(
     next state are replaced.
 
     On a class, that covers `forward`, and each public method with "loss" in its name or an argument
-    called `tensordict`. The subclass that is returned takes the next three arguments itself. On a
-    function they are given here, or as keywords of a call.
+    called `tensordict`, unless it is `unmasked`. The subclass that is returned takes the next four
+    arguments itself. On a function they are given here, or as keywords of a call.
 
     Args:
         loss: A `LossModule` class, or a function of a tensordict. Without it, a decorator results.
@@ -50,6 +60,9 @@ def masked(
         fill: `"skip"`, `"zeros"` or `"copy"`. By default it skips, and warns once if that flattens
             a batch of several dimensions.
         agent_keys: As in `PPOLoss`.
+        group: A process group, for a loss whose scalars are plain means over the rows, or sums if
+            its `reduction` is `"sum"`. They then cover all ranks' rows. A loss that has a `group`
+            of its own keeps it.
         reads_mask: Says that the loss takes each of its means under `("collector", "mask")`, which
             it is then always given. `"zeros"`, `"copy"` and a mask for each agent need that.
     """
@@ -57,12 +70,13 @@ def masked(
         "loss_mask_key": loss_mask_key,
         "fill": fill,
         "agent_keys": agent_keys,
+        "group": group,
     }
     if loss is None:
         return functools.partial(masked, reads_mask=reads_mask, **options)
     if isinstance(loss, type) and issubclass(loss, LossModule):
-        if (loss_mask_key, fill, agent_keys) != ("auto", None, None):
-            raise TypeError(f"Pass {list(_OPTIONS)} to {loss.__name__}(...), not to `masked`.")
+        if (loss_mask_key, fill, agent_keys, group) != ("auto", None, None, None):
+            raise TypeError(f"Pass {list(options)} to {loss.__name__}(...), not to `masked`.")
         return _masked_class(loss, reads_mask)
     if isinstance(loss, type | LossModule) or not callable(loss):
         found = getattr(loss, "__name__", type(loss))
@@ -73,19 +87,80 @@ def masked(
     return _masked_function(loss, reads_mask, options)
 
 
-class Masked(Covering, MaskedLoss):
-    """Comes before a `LossModule` in the bases, and covers its terms, the inherited ones too."""
+class Masked(MaskedLoss):
+    """Comes before code that knows nothing of masks in the bases, and covers all its terms."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if issubclass(cls, LossModule):
-            cover_terms(cls, ["forward", *sorted(set(dir(cls)) - set(dir(LossModule)))])
+    _mask_rules = Rules(is_foreign=True)
+    _fill = None
 
-    def _has_estimator(self) -> bool:
-        return self.default_value_estimator is not None or self._value_estimator is not None
+    def __init__(
+        self,
+        *args: Any,
+        loss_mask_key: MaskKey = _AUTO,
+        fill: str | None = None,
+        agent_keys: list[NestedKey] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        group = None
+        if "group" in kwargs and _is_group(kwargs["group"]) and not _names_group(type(self)):
+            group = kwargs.pop("group")
+        super(MaskOptions, self).__init__(*args, **kwargs)
+        self._guessed = []
+        # What is not passed stays as the loss's own constructor has set it.
+        if loss_mask_key is not _AUTO:
+            self.loss_mask_key = loss_mask_key
+        if agent_keys is not None:
+            self.agent_keys = agent_keys
+        if fill is not None:
+            self.fill = fill
+        if group is not None:
+            self.group = group
 
-    def _has_masked_estimator(self) -> bool:
-        return self._has_estimator() and isinstance(self.value_estimator, MaskedEstimator)
+    @property
+    def group(self) -> Any:
+        """The process group, unless the loss has a `group` of its own."""
+        own = vars(self) | self._modules
+        return own["group"] if "group" in own else MaskOptions.group.fget(self)  # type: ignore[attr-defined]
+
+    @group.setter
+    def group(self, group: Any) -> None:
+        is_own = "group" in vars(self) or "_guessed" not in vars(self)  # set by its constructor
+        if is_own or not _is_group(group):
+            self.__dict__["group"] = group
+        else:
+            MaskOptions.group.fset(self, group)  # type: ignore[attr-defined]
+
+    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
+        """Write into `inputs` what the loss needs to reduce under the mask, or refuse the call."""
+        if self._mask_rules.reads_mask:
+            inputs.set(VALID, valid.spread_over(inputs))
+        elif valid.keep is not None and not is_empty:
+            raise ValueError(
+                f"{would_count(self, inputs, valid)} If the loss takes each of its means under the "
+                f"entry {VALID}, say so with masked(..., reads_mask=True)."
+            )
+
+    def _loss_mask_keys(self) -> tuple[NestedKey, ...]:
+        """The masks under which TorchRL's own code reduces."""
+        return (VALID,) if self._mask_rules.reads_mask else ()
+
+
+def would_count(loss: Masked, inputs: TensorDictBase, valid: Validity) -> str:
+    if valid.keep is not None and valid.keep.ndim > inputs.batch_dims:
+        return (
+            f"{title(loss)} would count masked agents, since it can only skip whole steps. Make "
+            "the agents a batch dimension, or give it a mask for each step."
+        )
+    return f'{title(loss)} would count the rows of fill={loss.fill!r}. Pass fill="skip".'
+
+
+def _is_group(value: Any) -> bool:
+    return value is None or isinstance(value, getattr(torch.distributed, "ProcessGroup", ()))
+
+
+def _names_group(cls: type) -> bool:
+    """Whether a constructor that `Masked` calls has such an argument."""
+    return "group" in keywords(cls.__mro__[cls.__mro__.index(MaskOptions) + 1 :])
 
 
 def _masked_class(loss: type, reads_mask: bool) -> type:
@@ -99,11 +174,14 @@ def _masked_class(loss: type, reads_mask: bool) -> type:
         raise TypeError(
             f"`masked` needs the names {sorted(taken)}. Rename those in {loss.__name__}."
         )
-    names = ("__module__", "__qualname__", "__doc__")
-    namespace = {name: getattr(loss, name) for name in names} | {"_reads_mask": reads_mask}
-    for theirs, ours in (("loss_mask_key", "_loss_mask_key"), ("group", "group")):
-        if isinstance(value := getattr(loss, theirs, None), str | tuple | list):
-            namespace[ours] = value  # which our property would hide
+    namespace = {name: getattr(loss, name) for name in ("__module__", "__qualname__", "__doc__")}
+    rules = getattr(loss, "_mask_rules", Masked._mask_rules)
+    namespace["_mask_rules"] = replace(rules, reads_mask=reads_mask)
+    # Our properties would hide these.
+    if isinstance(key := getattr(loss, "loss_mask_key", None), str | tuple | list):
+        namespace["_loss_mask_key"] = key
+    if not is_covered and hasattr(loss, "group"):
+        namespace["group"] = inspect.getattr_static(loss, "group")
     bases = (loss,) if is_covered else (Masked, loss)
     return show_arguments(types.new_class(loss.__name__, bases, {}, lambda x: x.update(namespace)))
 
@@ -115,46 +193,29 @@ def _private_names(cls: type) -> set[str]:
     return names - set(dir(LossModule)) - {"_in_keys"}
 
 
-class _Function(Covering):
-    """Holds a function's options, and calls it as a term."""
-
-    def __init__(self, function: Callable[..., Any], reads_mask: bool, **options: Any) -> None:
-        super().__init__(**options)
-        self._reads_mask = reads_mask
-        self._function = functools.partial(function)  # so that a module is not taken for a network
-
-    def loss(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-    def _call_without_batch(self, call: Any) -> Any:
-        found = [type(x).__name__ for x in (*call.args, *call.kwargs.values())]
-        raise TypeError(f"{self._title()} needs a tensordict among its arguments, found {found}.")
-
-    def _prepared(
-        self, data: TensorDictBase, valid: Validity, networks: list[Any]
-    ) -> TensorDictBase:
-        inputs = super()._prepared(data, valid, networks)
-        if recurrent_mode() and inputs.get("next", None) is not None:
-            valid.restart_after_truncations(inputs)
-            restart_next(inputs.get("next"), inputs)
-        return inputs
-
-    def _is_recurrent(self) -> bool:
-        return True  # its networks are out of sight
-
-    def _title(self) -> str:
-        return getattr(self._function.func, "__name__", "The function")
+class _Options(Masked, LossModule):
+    """Holds those of a masked function."""
 
 
 def _masked_function(
     function: Callable[..., Any], reads_mask: bool, options: dict[str, Any]
 ) -> Callable[..., Any]:
-    usual = _Function(function, reads_mask, **options)
+    name = getattr(function, "__name__", "The function")
+    rules = Rules(is_foreign=True, reads_mask=reads_mask, function=name, row_arguments=())
+    takes_group = "group" not in inspect.signature(function).parameters
+
+    def holder(**given: Any) -> _Options:
+        module = _Options(**options | given)
+        module._mask_rules = rules
+        return module
+
+    usual = holder()
 
     @functools.wraps(function, updated=())
     def covered(*args: Any, **kwargs: Any) -> Any:
         given = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
-        holder = _Function(function, reads_mask, **options | given) if given else usual
-        return holder.loss(*args, **kwargs)
+        if takes_group and "group" in kwargs and _is_group(kwargs["group"]):
+            given["group"] = kwargs.pop("group")
+        return terms.run(holder(**given) if given else usual, function, args, kwargs)
 
     return covered

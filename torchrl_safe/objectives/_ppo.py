@@ -28,9 +28,10 @@ from ..functional._surrogates import (
 )
 from ._shared.actor_critic import ActorCritic, check_advantage
 from ._shared.chain import Chain
+from ._shared.parameters import may_vary
 from ._shared.policy import Policy, samplers, suffixed
+from ._shared.rules import Rules, refuse_to_skip
 from ._shared.signatures import drop_in
-from ._shared.skipping import refuse_to_skip
 
 
 class _Update(NamedTuple):
@@ -76,7 +77,9 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
-    _pooled_outputs = ("ESS", "explained_variance", 2)  # the last is that of `loss_critic`
+    _mask_rules = Rules(
+        rowless_outputs=("ESS", "explained_variance", 2)
+    )  # the last is that of `loss_critic`
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -256,7 +259,7 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
 
     def _prepare(self, stored: TensorDictBase) -> _Update:
         """TorchRL runs the actors again for the KL, which matters under dropout or BatchNorm."""
-        if not self._may_vary(self.actor_network):
+        if not may_vary(self, self.actor_network):
             return super()._prepare(stored)
         valid = self._validity(stored)
         inputs = valid.inputs(stored, self.actor_network)

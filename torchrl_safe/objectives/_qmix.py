@@ -13,9 +13,9 @@ from torchrl.objectives import multiagent
 
 from ..data._alignment import fit, pad_right
 from ..data._keys import path, require
+from ..data._time import AUTO_MASKS
 from ..data._validity import Validity
 from ..functional._mask import as_bool
-from ._shared.mask_options import AUTO_KEYS
 from ._shared.parameters import holding
 from ._shared.perceptrons import is_altered
 from ._shared.q_function import QFunction
@@ -50,7 +50,7 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
         return self._td_loss(tensordict, chosen, next_value, q.acting)
 
     def _data_keys(self) -> list[NestedKey]:
-        later = [path("next", key) for key in self._named_mask_keys() if key not in AUTO_KEYS]
+        later = [path("next", key) for key in self._named_mask_keys() if key not in AUTO_MASKS]
         return [*super()._data_keys(), *later]
 
     def _mixer_reads_more(self) -> bool:

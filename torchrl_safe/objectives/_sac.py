@@ -11,20 +11,23 @@ from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 
+from .. import _compat
 from ..data._entries import leaves
 from ..data._keys import require
 from ..data._recurrence import under_vmap
 from ..data._validity import Validity
 from ..distributions import MaskedCategorical
 from ..distributions._adapt import as_masked, check_legal, validates
-from ..functional._checks import assert_async, check_choice
+from ..functional._checks import check_choice
 from ..functional._critics import DISTANCES, chosen_value, distance, lowest
 from ..functional._mask import widen
+from ._shared import loose_tensors
 from ._shared.masked_loss import MaskedLoss
+from ._shared.parameters import may_vary
 from ._shared.perceptrons import Perceptron
 from ._shared.policy import action_mask_keys, distribution
 from ._shared.signatures import drop_in
-from ._shared.terms import NEEDS_THE_BATCH
+from ._shared.targets import bootstrap, priority_weight
 
 
 @drop_in
@@ -42,14 +45,12 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     It takes TorchRL's arguments, and the four that `PPOLoss` adds.
     """
 
-    # Whether the last `actor_loss` met no masked row, and one target entropy for all.
-    _was_unmasked: Tensor | None = None
-
     def __init__(self, *args: Any, target_entropy: str | float = "auto", **kwargs: Any) -> None:
         if isinstance(target_entropy, str):
             check_choice("target_entropy", target_entropy, ("auto",))
         super().__init__(*args, target_entropy=target_entropy, **kwargs)
         check_choice("loss_function", self.loss_function, DISTANCES)
+        _compat.add_missing_options(self, scalar_output_mode="exclude")
         self._targets_legal_actions = isinstance(target_entropy, str)
         self._action_mask_keys = action_mask_keys(self.actor_network)
 
@@ -57,7 +58,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""
         valid, alpha = self._validity(tensordict), self._alpha
-        weight = self._priority_weight(tensordict)
+        weight = priority_weight(self, tensordict)
         target = self._target(tensordict, valid, alpha)
         inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
         q = self._q_values(inputs, self.qvalue_network_params)
@@ -86,15 +87,17 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone, and the expected log-prob of each state."""
-        valid, weight = self._validity(tensordict), self._priority_weight(tensordict)
+        valid, weight = self._validity(tensordict), priority_weight(self, tensordict)
         inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
         dist = self._policy(inputs.copy(), valid)
         q = self._q_values(inputs, self.qvalue_network_params.detach())
         acting = valid.within(~dist.empty)
         loss = acting.reduce(-_soft_value(dist, q, self._alpha), self.reduction, weight)
         is_usual = (dist.num_legal == dist.num_samples) | (not self._targets_legal_actions)
-        self._was_unmasked = acting.clear(is_usual, False).all()
-        return loss, {"log_prob": acting.clear(-dist.entropy().detach())}
+        log_prob = acting.clear(-dist.entropy().detach())
+        return loss, {
+            "log_prob": loose_tensors.vouch(log_prob, acting.clear(is_usual, False).all())
+        }
 
     def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
         """The temperature's loss in each state, from the log-probs that `actor_loss` gave.
@@ -102,8 +105,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         They do not say what was masked, so if anything was, pass the same `tensordict` too.
         """
         if tensordict is None:
-            if self._was_unmasked is not None:
-                assert_async(self._was_unmasked, NEEDS_THE_BATCH.format(name="alpha_loss"))
+            loose_tensors.check(self, "alpha_loss", log_prob)
             return -self.log_alpha * (log_prob + self.target_entropy)
         valid = self._validity(tensordict)
         with torch.no_grad():
@@ -114,7 +116,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss alone, and the TD error of each step."""
-        valid, weight = self._validity(tensordict), self._priority_weight(tensordict)
+        valid, weight = self._validity(tensordict), priority_weight(self, tensordict)
         target = self._target(tensordict, valid, self._alpha)
         inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
         q = self._q_values(inputs, self.qvalue_network_params)
@@ -138,7 +140,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         inputs = counted.next_inputs(data, self.tensor_keys, *networks)
         dist = self._policy(inputs, counted)  # first, since a critic may read what it writes
         q = self._q_values(inputs, self.target_qvalue_network_params)
-        return self._bootstrap(data, valid, counted.clear(_soft_value(dist, q, alpha)))
+        return bootstrap(self, data, valid, counted.clear(_soft_value(dist, q, alpha)))
 
     def _fit_critics(
         self,
@@ -189,7 +191,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         """
         network = self.qvalue_network
         has_encoder = any(leaf.tensor.requires_grad for leaf in leaves(inputs, network.in_keys))
-        if has_encoder or self.deactivate_vmap or self._may_vary(network):
+        if has_encoder or self.deactivate_vmap or may_vary(self, network):
             return self._q_values(inputs, self.qvalue_network_params.detach())
         return q.detach()
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
-from collections import deque
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from tensordict import LazyStackedTensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from ..data._containers import Place, mapped, parts
 from ..data._entries import Leaf, leaves
 from ..data._keys import Key, path
 
@@ -53,25 +51,19 @@ def readings(value: Any) -> dict[Key, Tensor]:
     return found
 
 
-def with_tensors(value: Any, tensors: dict[Key, Tensor], key: Key = ()) -> Any:
+def with_tensors(value: Any, tensors: dict[Key, Tensor]) -> Any:
     """A copy of a container, with `tensors` in place of its own."""
-    if isinstance(value, Tensor):
-        return tensors[key]
-    if is_tensor_collection(value):
-        is_ragged = any(leaf.members for leaf in leaves(value))
-        value = (value if is_ragged else value.contiguous()).copy()
-        for leaf in leaves(value):
-            leaf.replace(tensors[key + _name(leaf)])
-    elif isinstance(value, Mapping):
-        return {name: with_tensors(x, tensors, key + _as_key(name)) for name, x in value.items()}
-    elif isinstance(value, tuple | list | deque):
-        items = [with_tensors(x, tensors, key + _as_key(index)) for index, x in enumerate(value)]
-        return getattr(value, "_make", type(value))(items)  # a named tuple has _make
-    elif isinstance(value, SimpleNamespace):
-        return SimpleNamespace(**with_tensors(vars(value), tensors, key))
-    elif _is_record(value):
-        return dataclasses.replace(value, **with_tensors(_fields(value), tensors, key))
-    return value
+
+    def replaced(x: Any, place: Place) -> Any:
+        if isinstance(x, Tensor):
+            return tensors[_as_key(place)]
+        is_ragged = any(leaf.members for leaf in leaves(x))
+        x = (x if is_ragged else x.contiguous()).copy()
+        for leaf in leaves(x):
+            leaf.replace(tensors[_as_key(place) + _name(leaf)])
+        return x
+
+    return mapped(replaced, value)
 
 
 def dense(x: Tensor) -> Tensor:
@@ -99,13 +91,9 @@ def _contents(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         for inner, item in _non_tensors(value, key):
             for at, x in _contents(item, inner):  # no mask lines up with a tensor in there
                 yield at, x.tensor if isinstance(x, Leaf) else x
-    elif isinstance(value, Mapping | tuple | list | deque):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+    elif (held := parts(value)) is not None:
+        for name, item in held.items():
             yield from _contents(item, key + _as_key(name))
-    elif isinstance(value, SimpleNamespace):
-        yield from _contents(vars(value), key)
-    elif _is_record(value):
-        yield from _contents(_fields(value), key)
     else:
         yield key, value
 
@@ -126,14 +114,6 @@ def _non_tensors(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
 def _name(leaf: Leaf) -> Key:
     """The key, and the member of a ragged stack: `("agents", "observation[1]")`."""
     return (*leaf.key[:-1], leaf.key[-1] + "".join(f"[{index}]" for _, index in leaf.members))
-
-
-def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(type(value))
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def _as_key(name: Any) -> Key:

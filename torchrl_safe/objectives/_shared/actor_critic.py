@@ -18,6 +18,7 @@ from ...functional._mask import divide_or_zero, sums_and_counts, widen
 from .masked_loss import MaskedLoss
 from .parameters import holding
 from .policy import action_mask_keys, distribution
+from .targets import estimator_input
 
 
 class ActorCritic(MaskedLoss):
@@ -41,7 +42,7 @@ class ActorCritic(MaskedLoss):
             return data
         if self.critic_network is None:
             require(data, keys.advantage, "advantage", "Add it, or pass a critic.")
-        data, params = self._estimator_input(data, self._validity(data)), self.critic_network_params
+        data, params = estimator_input(self, data, self._validity(data)), self.critic_network_params
         params = None if params is None else params.detach()
         self.value_estimator(data, params=params)
         if self.advantage_norm is not None and self.training:

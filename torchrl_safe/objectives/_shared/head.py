@@ -14,12 +14,22 @@ from torchrl import modules
 from ..._compat import sample_with_log_prob
 from ...data._keys import Key, path, require
 from ...data._validity import Validity
-from ...distributions import MaskedDistribution, MaskedMultiCategorical, MaskedSubset
+from ...distributions import (
+    MaskedCategorical,
+    MaskedDistribution,
+    MaskedMultiCategorical,
+    MaskedSubset,
+)
 from ...distributions._adapt import as_masked, validates
 from ...distributions._kl import masked_kl, subset_kl
 from ...distributions._multi_categorical import multi_kl
 from ...distributions._switched import harmless_action
+from ...functional._checks import assert_async
 
+_NO_ACTION = (
+    "`action` is no whole number within the action space, at a step that counts. Store it as the "
+    "actor wrote it, or leave that step out with `loss_mask_key`."
+)
 _DISCRETE = (modules.MaskedCategorical, MaskedMultiCategorical, MaskedSubset)
 
 
@@ -38,10 +48,18 @@ class Head:
         self.may_rest = self.is_masked or self.switch is not None
 
     def log_prob(self, action: Tensor) -> Tensor:
+        if self.is_masked and action.is_floating_point():  # the cast would round a fraction
+            self.check_in_range(action.where(action.isfinite(), 0))
         # Ours take any index, unless they are asked to validate.
         if not self.is_masked or validates(self.dist):
             action = self._harmless(action)
         return self.acting.clear(self.dist.log_prob(action))
+
+    def check_in_range(self, action: Tensor) -> None:
+        """An index that is no action would get the floor, as if it were an illegal one."""
+        if isinstance(self.dist, MaskedCategorical) and not self.dist.support.event_dim:
+            is_action = action == action.long().clamp(0, self.dist.num_samples - 1)
+            assert_async(self.acting.clear(is_action, True), _NO_ACTION)
 
     def as_drawn(self, action: Tensor) -> Tensor:
         """A stored action for a later head to read: where it is masked, what a draw gives."""

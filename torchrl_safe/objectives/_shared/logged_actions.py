@@ -43,6 +43,7 @@ def score(
         )
     if isinstance(dist := head.dist, MaskedCategorical):
         action = _checked(action, dist, head.acting)
+        head.check_in_range(action)
     return policy.log_prob(data.empty().set(key, action)), policy.acting
 
 

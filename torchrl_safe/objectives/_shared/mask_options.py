@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 
 from ...data._keys import Key, listed, path, require
 from ...data._ownership import Ownership
-from ...data._time import VALID
+from ...data._time import AUTO_MASKS
 from ...data._validity import Validity
 from ...functional._checks import check_choice
 from ...functional._distributed import Group
+from .frames import frame_of, is_running
+from .rules import Rules, title, warn_once
 from .signatures import refuse_unknown
+from .terms import cover
 
-AUTO_KEYS = (VALID, "shifted_valid")
 Fill: TypeAlias = Literal["zeros", "copy", "skip"]
 MaskKey: TypeAlias = NestedKey | list[NestedKey] | None
 
@@ -36,11 +39,11 @@ class MaskOptions(TensorDictModuleBase):
 
     # TorchRL's constructors run before ours has set these, and older pickles lack some.
     _loss_mask_key: MaskKey = "auto"
-    _fill = "zeros"
+    _fill: str | None = "zeros"  # None if the user has not chosen
     _agent_keys: list[NestedKey] | None = None
     _ranks: _Shared | None = None
-    _guessed: list[Key] = []  # noqa: RUF012 - each instance gets its own
-    _fills: tuple[str, ...] = ("zeros", "copy")
+    _guessed: list[Key] = []  # noqa: RUF012 - what it has warned of; each instance gets its own
+    _mask_rules = Rules()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -49,6 +52,11 @@ class MaskOptions(TensorDictModuleBase):
             cls.out_keys = list(cls.out_keys)
         later = cls.__mro__[cls.__mro__.index(MaskOptions) :][1:]
         cls._inherited_in_keys = next(vars(b)["in_keys"] for b in later if "in_keys" in vars(b))
+        for name in dir(cls):
+            home = next(base for base in cls.__mro__ if name in vars(base))
+            # A base of ours has covered its own, and PyTorch's `forward` is a placeholder.
+            if home is cls or not (issubclass(home, MaskOptions) or issubclass(MaskOptions, home)):
+                cover(cls, name, vars(home)[name])
 
     def __init__(
         self,
@@ -84,11 +92,12 @@ class MaskOptions(TensorDictModuleBase):
     @property
     def fill(self) -> str:
         """What the networks get for a masked row: `"zeros"`, a `"copy"` of another, or `"skip"`."""
-        return self._fill
+        return self._fill or self._default_fill()
 
     @fill.setter
     def fill(self, fill: str) -> None:
-        check_choice("fill", fill, self._fills)
+        fills = ("zeros", "copy") if self._mask_rules.has_tokens else ("zeros", "copy", "skip")
+        check_choice("fill", fill, fills)
         self._fill = fill
 
     @property
@@ -131,27 +140,63 @@ class MaskOptions(TensorDictModuleBase):
         """The keys besides the masks'. torch.compile cannot follow `super().in_keys`."""
         return self._inherited_in_keys
 
+    def _default_fill(self) -> str:
+        return "skip"
+
+    def _check_can_skip(self, data: TensorDictBase) -> None:
+        """Refuse an option that needs the batch's shape."""
+
     def _named_mask_keys(self) -> list[NestedKey]:
         return [key for key in listed(self._loss_mask_key) if key != "auto"]
 
     def _mask_keys(self, data: TensorDictBase) -> list[NestedKey]:
-        usual = AUTO_KEYS if "auto" in listed(self._loss_mask_key) else ()
+        usual = AUTO_MASKS if "auto" in listed(self._loss_mask_key) else ()
         return [key for key in usual if data.get(key, None) is not None] + self._named_mask_keys()
 
     def _validity(self, data: TensorDictBase) -> Validity:
         """The positions of `data` that count."""
-        group = None if self._ranks is None else self._ranks.group
-        fill = "copy" if self._fill == "copy" else "zeros"
-        valid = Validity(group=group, fill=fill, owners=self._ownership(data))
-        for key in self._mask_keys(data):
-            require(data, key, "loss_mask_key", "Add it, or set loss_mask_key to 'auto' or None.")
-            valid = valid.within_entry(data, key)
+        keys, frame = self._mask_keys(data), frame_of(self, data)
+        if frame is not None:
+            valid, keys = frame.valid, frame.news(data, keys)
+        else:
+            group = None if self._ranks is None else self._ranks.group
+            fill = "copy" if self.fill == "copy" else "zeros"
+            valid = Validity(group=group, fill=fill, owners=_ownership(self, data))
+            if not keys:
+                _warn_of_a_mask_that_is_not_read(self, data)
+        for key in keys:
+            if data.get(key, None) is None:
+                _object_to_missing(self, data, key)
+            else:
+                valid = valid.within_entry(data, key)
         return valid
 
-    def _ownership(self, data: TensorDictBase) -> Ownership:
-        if self._agent_keys is None:
-            return Ownership(guessed=self._guessed)
-        for key in self._agent_keys:
-            if data.get(path("next", key), None) is None:
-                require(data, key, "agent_keys", "List only entries that the data has.")
-        return Ownership(tuple(path(key) for key in self._agent_keys))
+
+def _object_to_missing(module: MaskOptions, data: TensorDictBase, key: NestedKey) -> None:
+    """One term may give another a batch of its own making, which need not have the mask."""
+    cure = "Add it, set loss_mask_key to 'auto' or None, or put @unmasked on the method."
+    if not is_running(module):
+        require(data, key, "loss_mask_key", cure)
+    found = f"A term got a batch without the `loss_mask_key` {key!r}, so all its rows count."
+    warn_once(module, "loss_mask_key", f"{found} {cure}")
+
+
+def _warn_of_a_mask_that_is_not_read(module: MaskOptions, data: TensorDictBase) -> None:
+    if module.loss_mask_key == "auto" and not module._mask_rules.has_tokens:
+        mask = data.get("mask", None)
+        if isinstance(mask, torch.Tensor) and (mask.dtype, mask.shape) == (torch.bool, data.shape):
+            warn_once(
+                module,
+                "mask",
+                f"{title(module)} does not read the entry 'mask', so every step counts. If that "
+                'marks the padding, pass loss_mask_key="mask", or else loss_mask_key=None.',
+            )
+
+
+def _ownership(module: MaskOptions, data: TensorDictBase) -> Ownership:
+    if module._agent_keys is None:
+        return Ownership(guessed=module._guessed)
+    for key in module._agent_keys:
+        if data.get(path("next", key), None) is None and not is_running(module):
+            require(data, key, "agent_keys", "List only entries that the data has.")
+    return Ownership(tuple(path(key) for key in module._agent_keys))

@@ -1,9 +1,8 @@
-"""Running a module with other parameters, or other options, than those that it holds."""
+"""Running a module with other parameters than those that it holds."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,14 +38,6 @@ def _holds(module: Any, params: Any) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def overriding(module: nn.Module, **options: Any) -> Iterator[None]:
-    """A context in which these attributes of `module` have other values."""
-    before = {name: getattr(module, name) for name in options}
-    try:
-        for name, value in options.items():
-            setattr(module, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(module, name, value)
+def may_vary(loss: Any, network: nn.Module) -> bool:
+    """Whether a second pass could differ from the first, or change the network's state."""
+    return loss.vmap_randomness != "error" or len(list(network.buffers())) > 0

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torchrl.modules import QValueActor, QValueModule, SafeSequential
+from torchrl.modules import DistributionalQValueModule, QValueActor, QValueModule, SafeSequential
 
 from ... import modules
 from ...data._keys import require
@@ -17,6 +17,7 @@ from ...data._recurrence import stored_next
 from ...data._validity import Validity
 from ...functional._critics import chosen_value
 from ...functional._mask import Mask, as_bool
+from ...functional._q_values import in_empty_heads
 from .parameters import holding
 from .perceptrons import Perceptron, is_altered
 
@@ -32,7 +33,7 @@ class QValues(NamedTuple):
     outputs: TensorDictBase
     action_space: str
     marks_ties: bool
-    has_chosen: bool  # whether `outputs` holds the choice
+    choice_key: NestedKey | None  # where `outputs` holds the choice, if it does
 
     def of(self, action: Tensor) -> Tensor:
         """`Q(s, a)`."""
@@ -41,15 +42,17 @@ class QValues(NamedTuple):
 
     def best(self, value_key: NestedKey) -> Tensor:
         """`max Q(s, ·)` over the legal actions."""
-        if not self.has_chosen:
+        if self.choice_key is None:
             return self.acting.clear(self._ranked().amax(-1))
+        if self.action_space == "mult_one_hot":
+            return self.of(self.best_action())
         best = self._untied(require(self.outputs, value_key, "value"))
         return self.acting.clear(best.squeeze(-1))
 
-    def best_action(self, action_key: NestedKey) -> Tensor:
-        if not self.has_chosen:
+    def best_action(self) -> Tensor:
+        if self.choice_key is None:
             return self._ranked().argmax(-1)
-        return self._untied(require(self.outputs, action_key, "action"))
+        return self._untied(require(self.outputs, self.choice_key, "action"))
 
     def _ranked(self) -> Tensor:
         """The lowest float for an illegal action, as `QValueModule` writes it."""
@@ -71,18 +74,19 @@ class QFunction:
     def __init__(
         self,
         network: Any,
-        key: NestedKey,
+        keys: Any,
         mask_key: NestedKey | None,
         action_space: str,
         is_read: bool = True,
     ) -> None:
-        self._network, self._key, self._mask_key = network, key, mask_key
+        self._network, self._key, self._mask_key = network, keys.action_value, mask_key
         self._action_space = action_space
-        self._marks_ties = action_space == "one_hot" and not isinstance(
-            chooser(network), modules.QValueModule
-        )
+        self._chooser: Any = chooser(network)
+        chooses_one = isinstance(self._chooser, modules.QValueModule | DistributionalQValueModule)
+        self._marks_ties = action_space == "one_hot" and not chooses_one
+        self._choice_key = keys.action if self._chooser is None else self._chooser.out_keys[0]
         is_simple = _is_one_module_and_a_choice(network)
-        self._perceptron = Perceptron.of(network.module[0], key) if is_simple else None
+        self._perceptron = Perceptron.of(network.module[0], self._key) if is_simple else None
         self._must_choose = is_read or not is_simple or not _is_plain_argmax(network.module[1])
 
     def __call__(
@@ -101,7 +105,11 @@ class QFunction:
             legal = as_bool(outputs.get(self._mask_key))  # the network wrote it
             acting = self._acting(valid, legal, outputs)
         valid.check_fits(q.shape[:-1])
-        return QValues(q, legal, acting, outputs, self._action_space, self._marks_ties, has_chosen)
+        if legal is not None and self._action_space == "mult_one_hot":
+            is_idle = in_empty_heads(legal, list(self._chooser.var_nums))  # and so worth 0
+            q, legal = Mask(~is_idle).clear(q), legal | is_idle
+        choice_key = self._choice_key if has_chosen else None
+        return QValues(q, legal, acting, outputs, self._action_space, self._marks_ties, choice_key)
 
     def _run(self, inputs: TensorDictBase, params: Any) -> tuple[TensorDictBase, bool]:
         if self._perceptron is not None:

@@ -13,6 +13,7 @@ from ...functional._critics import DISTANCES, distance
 from ...functional._mask import widen
 from .masked_loss import MaskedLoss
 from .q_function import QFunction, chooser
+from .targets import bootstrap, priority_weight
 
 
 class QLearning(MaskedLoss):
@@ -28,16 +29,16 @@ class QLearning(MaskedLoss):
         raise NotImplementedError
 
     def _q_function(self, is_read: bool = True) -> QFunction:
-        key = self.tensor_keys.action_value
-        return QFunction(self._q_network, key, self._action_mask_key, self.action_space, is_read)
+        keys = self.tensor_keys
+        return QFunction(self._q_network, keys, self._action_mask_key, self.action_space, is_read)
 
     def _td_loss(
         self, data: TensorDictBase, chosen: Tensor, next_value: Tensor, acting: Validity
     ) -> TensorDictBase:
         """The distance to the bootstrapped target. Its square is written as the priority."""
-        chosen, target = widen(chosen), self._bootstrap(data, acting, next_value)
+        chosen, target = widen(chosen), bootstrap(self, data, acting, next_value)
         loss = distance(chosen, target, self.loss_function)
         td_error = acting.clear((chosen - target).detach().square())
         data.set(self.tensor_keys.priority, td_error.unsqueeze(-1), inplace=True)
         reduction = getattr(self, "reduction", "mean")
-        return TensorDict({"loss": acting.reduce(loss, reduction, self._priority_weight(data))}, [])
+        return TensorDict({"loss": acting.reduce(loss, reduction, priority_weight(self, data))}, [])

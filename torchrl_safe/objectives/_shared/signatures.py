@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from inspect import Parameter
 from typing import Any
 
@@ -31,13 +32,18 @@ def show_arguments(cls: Class) -> Class:
     return cls
 
 
+def keywords(classes: Iterable[type]) -> set[str]:
+    """The names that their constructors take."""
+    named = {p.name for base in classes for p in _own(base) if p.kind not in _VARIADIC}
+    return named - {"self"}
+
+
 def refuse_unknown(cls: type, options: dict[str, Any]) -> None:
     """TorchRL's PPO losses take any keyword, and drop those that they do not know."""
-    known = {p.name for base in cls.__mro__ for p in _own(base) if p.kind not in _VARIADIC}
-    if unknown := sorted(options.keys() - known):
+    if unknown := sorted(options.keys() - (known := keywords(cls.__mro__))):
         raise TypeError(
             f"{cls.__name__} has no argument {unknown} under TorchRL {torchrl.__version__}. "
-            f"It accepts {sorted(known - {'self'})}."
+            f"It accepts {sorted(known)}."
         )
 
 
@@ -62,6 +68,7 @@ def _parameters(cls: type) -> list[Parameter]:
                     found.setdefault(p.name, p)
             if "loss_mask_key" in found:
                 break
+    found.setdefault("group", Parameter("group", Parameter.KEYWORD_ONLY, default=None))
     return sorted(found.values(), key=lambda p: p.kind)
 
 

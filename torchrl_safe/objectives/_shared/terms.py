@@ -1,60 +1,133 @@
-"""A loss's terms, which are `forward` and its like: finding them, and changing what they return."""
+"""A module's terms, which are `forward` and its like, and `run`, which every call of one takes."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from tensordict import is_tensor_collection
-from torch import Tensor
+from tensordict import TensorDictBase, is_tensor_collection
+from tensordict.nn import dispatch
 
-NEEDS_THE_BATCH = (
-    "`{name}` got no tensordict, so it cannot tell what is masked, and the last batch had masked "
-    "positions. Pass that batch as well, or call the loss itself."
-)
+from ...data._keys import path
+from ...data._selection import Selection
+from ...data._time import AUTO_MASKS, time_dim_of
+from ...data._validity import Validity
+from . import foreign, loose_tensors
+from .frames import Frame, entered, frame_of, is_running
+from .rows import Call
+from .rules import title, warn_once
 
-
-def cover_terms(cls: type, names: Iterable[str]) -> None:
-    """Send calls of the terms among these attributes through the module's `_call_term`."""
-    for name in names:
-        method = inspect.getattr_static(cls, name)
-        if _is_term(name, method) and not hasattr(method, "is_covered"):
-            setattr(cls, name, _covered(method))
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _is_term(name: str, method: Any) -> bool:
-    if name.startswith("_") or not inspect.isfunction(method):
-        return False
-    return (
-        name == "forward" or "loss" in name or "tensordict" in inspect.signature(method).parameters
-    )
+def unmasked(method: Method) -> Method:
+    """Leave a method of a `masked` class as it is, though its name or argument suggests a term."""
+    method.is_unmasked = True  # type: ignore[attr-defined]
+    return method
 
 
-def _covered(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def term(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # One term may call another, on data that is prepared already.
-        if self._given is None and self._prepares_calls():
-            return self._call_term(method, args, kwargs)
-        return method(self, *args, **kwargs)
+def cover(cls: type, name: str, method: Any) -> None:
+    """Send the calls of this attribute through `run`, if it is a term."""
+    if name.startswith("_") or not inspect.isfunction(method) or hasattr(method, "is_unmasked"):
+        return
+    if name == "forward" or "loss" in name or "tensordict" in inspect.signature(method).parameters:
 
-    term.is_covered = True  # type: ignore[attr-defined]
-    return term
+        @functools.wraps(method)
+        def term(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return run(self, functools.partial(method, self), args, kwargs)
+
+        setattr(cls, name, term)
 
 
-def mapped(change: Callable[[Any, Any], Any], value: Any, name: Any = None) -> Any:
-    """`change(x, its name)` for each tensor and tensordict in a structure of plain containers."""
-    if isinstance(value, Tensor) or is_tensor_collection(value):
-        return change(value, name)
-    if isinstance(value, dict):
-        return {key: mapped(change, x, key) for key, x in value.items()}
-    if isinstance(value, tuple | list):
-        items = [mapped(change, x, index) for index, x in enumerate(value)]
-        return getattr(value, "_make", type(value))(items)  # a named tuple has _make
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
-        return dataclasses.replace(value, **mapped(change, fields))
-    return value
+def run(module: Any, term: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`term(*args, **kwargs)`, under the mask, the fill and the rules of `module`."""
+    try:
+        if not module._mask_rules.is_foreign and module.fill != "skip":
+            return term(*args, **kwargs)
+        data = _batch_among(module, [*args, *kwargs.values()])
+        if data is None:
+            return _run_without_batch(module, term, args, kwargs)
+        frame = frame_of(module, data)
+        # One term may hand its batch to another. What its estimator drops is for them to mask.
+        if frame is None or frame.news(data, module._mask_keys(data)) not in ([], [AUTO_MASKS[1:]]):
+            return _run_on_rows(module, Call(term, args, kwargs, data))
+        with entered(frame, data):
+            return term(*args, **kwargs)
+    except RuntimeError as error:
+        if module.fill != "zeros" or not str(error).startswith("TanhNormal high"):
+            raise
+        raise RuntimeError(
+            f'{error}. If they come from the state, fill="zeros" makes both 0 in a masked row. '
+            f'Pass fill="copy" to {title(module)}.'
+        ) from error
+
+
+def _run_on_rows(module: Any, call: Call) -> Any:
+    rules, valid = module._mask_rules, module._validity(call.data)
+    if valid.keep is None and not rules.is_foreign:
+        return call.run()
+    rows, time_dim = _select(module, call, valid)
+    inputs, valid = foreign.prepared(module, call.data, rows, time_dim)
+    frame = Frame(module, inputs, valid)
+    inner = call.on(inputs, rows, module)
+    with entered(frame, inputs):
+        out = foreign.results(module, inner, rows) if rules.is_foreign else inner.run()
+    return call.put_back(out, inputs, frame.news(inputs), rows, rules)
+
+
+def _select(module: Any, call: Call, valid: Validity) -> tuple[Selection, int]:
+    """The rows that the term gets, and the dimension along which their time runs."""
+    data = call.data
+    estimator = getattr(module, "_value_estimator", module)
+    time_dim = time_dim_of(data, call.arguments().get("time_dim"), estimator)
+    if module.fill != "skip" or valid.keep is None:
+        return Selection(valid, data.batch_size), time_dim
+    module._check_can_skip(data)
+    if module._fill is None and data.batch_dims > 1:
+        warn_once(
+            module,
+            "fill",
+            f"{title(module)} flattens a batch of size {list(data.batch_size)} to skip its masked "
+            'rows, which is wrong for a network that attends along time. Pass fill="skip" if yours '
+            'does not, or else fill="zeros" or "copy".',
+        )
+    return Selection.skipping(valid, data.batch_size, time_dim), 0
+
+
+def _batch_among(module: Any, given: list[Any]) -> TensorDictBase | None:
+    """The tensordict with a mask, or else the first."""
+    batches = [x for x in given if is_tensor_collection(x)]
+    if len(batches) == 1:
+        return batches[0]
+    keys = [*(AUTO_MASKS if module.loss_mask_key is not None else ()), *module._named_mask_keys()]
+    dicts = [] if batches else [x for x in given if isinstance(x, dict)]
+    if any(key in x or path(key)[0] in x for x in dicts for key in keys):
+        raise TypeError(
+            f"{title(module)} got a dict that holds a mask, and can only mask a tensordict. Pass "
+            "TensorDict(batch, batch_size=...)."
+        )
+    masked = [x for x in batches if any(x.get(key, None) is not None for key in keys)]
+    if any(data is not masked[0] for data in masked):
+        raise ValueError(
+            f"A term can mask one batch, found {len(masked)} that have a mask. Give each a call of "
+            "its own, or put them into one tensordict under one mask."
+        )
+    return (masked or batches)[0] if batches else None
+
+
+def _run_without_batch(module: Any, term: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if module._mask_rules.function:
+        found = [type(x).__name__ for x in (*args, *kwargs.values())]
+        raise TypeError(f"{title(module)} needs a tensordict among its arguments, found {found}.")
+    if (name := term.func.__name__) == "forward":
+        return _forward_from_tensors(module, *args, **kwargs)
+    if module._mask_rules.is_foreign and not is_running(module):
+        loose_tensors.check(module, name, (args, kwargs))
+    return term(*args, **kwargs)
+
+
+@dispatch
+def _forward_from_tensors(self: Any, tensordict: TensorDictBase, **options: Any) -> Any:
+    return self.forward(tensordict, **options)

@@ -16,12 +16,14 @@ from ...data._validity import Validity
 from ...functional._distributed import Group
 from ...functional._mask import Mask
 from .._shared.mask_options import MaskKey, MaskOptions
+from .._shared.rules import Rules
 
 
 class TokenLoss(MaskOptions):
     """Comes before a loss module in the bases. A subclass writes `forward`."""
 
     _fill = "copy"
+    _mask_rules = Rules(has_tokens=True)
 
     def __init__(
         self,

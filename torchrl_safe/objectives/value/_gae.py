@@ -10,9 +10,9 @@ from ... import _compat
 from ...data._validity import Validity
 from ...functional._mask import Dims, Mask, widen
 from ...functional._returns import generalized_advantages
+from .._shared.rules import refuse_to_skip
 from .._shared.signatures import drop_in
-from .._shared.skipping import refuse_to_skip
-from ._masked_estimator import MaskedEstimator
+from ._masked_estimator import MaskedEstimator, Steps
 
 
 @drop_in
@@ -77,9 +77,14 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
     The validity mask may have an entry for each agent.
     """
 
-    def _per_agent(self, signal: Tensor, value: Tensor) -> Tensor:
-        if self._is_flattened() and not -value.ndim < self.agent_dim < 0:
+    def _steps(
+        self, data: TensorDictBase, valid: Validity, next_value: Tensor, time_dim: int | None
+    ) -> Steps:
+        if valid.seams is not None and not -next_value.ndim < self.agent_dim < 0:
             raise refuse_to_skip("agent_dim", self.agent_dim)
+        return super()._steps(data, valid, next_value, time_dim)
+
+    def _per_agent(self, signal: Tensor, value: Tensor) -> Tensor:
         return self._broadcast_to_agents(signal, value, self.agent_dim)
 
     def _pooled(self, advantage: Tensor) -> Dims:

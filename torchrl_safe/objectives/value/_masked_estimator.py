@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from ...data._alignment import fit, pad_right, previous, with_ndim
 from ...data._entries import leaves
 from ...data._keys import path, require
 from ...data._recurrence import under_vmap
+from ...data._time import time_dim_of
 from ...data._validity import Validity
 from ...functional._groups import GroupedMask
 from ...functional._mask import Dims, Mask, widen
-from .._shared.parameters import overriding
-from .._shared.skipping import Skipping
+from .._shared.frames import frame_of
+from .._shared.mask_options import MaskOptions
 
 _common_in_keys = stock.ValueEstimatorBase.in_keys.fget
 
@@ -42,15 +44,12 @@ class Steps(NamedTuple):
         return self.valid.cut_episodes(self.done, self.time_dim)
 
 
-class MaskedEstimator(Skipping):
+class MaskedEstimator(MaskOptions):
     """Evaluates and clears the steps. A subclass writes `_advantage`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._check_rates()
-
-    def _check_rates(self) -> None:
-        for name in ("gamma", "lmbda"):
+        for name in ("gamma", "lmbda", "rho_thresh", "c_thresh"):
             rate = torch.as_tensor(getattr(self, name, 0))
             if not rate.is_meta and not (rate >= 0).all():
                 raise ValueError(f"`{name}` must be 0 or more, found {rate.tolist()}.")
@@ -99,27 +98,35 @@ class MaskedEstimator(Skipping):
             valid = valid.within_entry(data, key)
         return valid
 
-    def _time_dim_of(self, data: TensorDictBase, time_dim: int | None) -> int:
-        return 0 if self._is_flattened() else self._get_time_dim(time_dim, data)
+    def _target(
+        self, data: TensorDictBase, valid: Validity, next_value: Tensor, time_dim: int | None
+    ) -> Tensor:
+        """The value target from next values that a loss has computed."""
+        raise TypeError(
+            f"`value_estimator` must be TD(0), TD(1) or TD(λ) here, found {type(self).__name__}."
+        )
+
+    def _time_dim(self, data: TensorDictBase, valid: Validity, time_dim: int | None) -> int:
+        return time_dim_of(data, time_dim, self) if valid.seams is None else 0
 
     def _evaluate(
         self, data: TensorDictBase, params: Any, target_params: Any, time_dim: int | None
     ) -> tuple[Tensor, Tensor, Validity]:
         if data.batch_dims < 1:
             raise ValueError("`tensordict` needs a time dimension, found batch size [].")
-        time_dim = self._time_dim_of(data, time_dim)
+        valid = self._validity(data)
+        time_dim = self._time_dim(data, valid, time_dim)
         _compat.check_recurrent_inputs(self, data, time_dim)
         key, next_key = self.tensor_keys.value, path("next", self.tensor_keys.value)
         if self.value_network is None:
-            valid = self._validity(data)
             value, next_value = require(data, key, "value"), require(data, next_key, "value")
             return valid.clear(value), next_value, valid
 
-        valid = self._validity(data)
         inputs = self._network_inputs(data, valid)
         if self.shifted and not self._can_shift(data, valid, time_dim):
-            with overriding(self, shifted=False, deactivate_vmap=True):  # it may be recurrent
-                value, next_value, _ = self._call_network(inputs, params, target_params)
+            twice = copy.copy(self)
+            twice.shifted, twice.deactivate_vmap = False, True  # the network may be recurrent
+            value, next_value, _ = twice._call_network(inputs, params, target_params)
             fitted = _compat.room_for_every_step(value, data.batch_size)
         else:
             if self.shifted and valid.keep is not None:
@@ -175,7 +182,7 @@ class MaskedEstimator(Skipping):
             params = params.detach()
             if target_params is None and not self.shifted:
                 target_params = params
-        held = params is None and target_params is None
+        held = params is None and target_params is None and torch.is_grad_enabled()
         skips = self.skip_existing is not None
         with (
             hold_out_net(self.value_network) if held else contextlib.nullcontext(),
@@ -197,7 +204,7 @@ class MaskedEstimator(Skipping):
         done, end_key = self._flag(data, valid, "done"), path("next", keys.terminated)
         terminated = valid.as_flag(data.get(end_key, done), end_key)
         gamma = self._coefficient("gamma", reward)
-        if (skipped := data.get(keys.steps_to_next_obs, None)) is not None:
+        if (skipped := self._steps_skipped(data)) is not None:
             skipped = with_ndim(skipped, reward.ndim).expand_as(reward)
             gamma = gamma ** valid.clear(self._per_agent(skipped, next_value))
         reward, done, terminated = [
@@ -211,9 +218,14 @@ class MaskedEstimator(Skipping):
                 f"{tuple(next_value.shape)}; found {tuple(reward.shape)}, {tuple(done.shape)} "
                 f"and {tuple(terminated.shape)}."
             )
-        time_dim = self._time_dim_of(data, time_dim)
+        time_dim = self._time_dim(data, valid, time_dim)
         next_value = Mask(~terminated).clear(valid.clear(widen(next_value)))
         return Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim, valid)
+
+    def _steps_skipped(self, data: TensorDictBase) -> Tensor | None:
+        """Some of TorchRL's losses leave this entry out of what they hand their estimator."""
+        key, frame = self.tensor_keys.steps_to_next_obs, frame_of(self, data)
+        return data.get(key, None if frame is None else frame.tensors.get((path(key), ())))
 
     def _flag(self, data: TensorDictBase, valid: Validity, name: str) -> Tensor:
         key = path("next", getattr(self.tensor_keys, name, name))

@@ -15,7 +15,6 @@ from ...data._recurrence import are_recurrent
 from ...data._validity import Validity
 from ...functional._mask import widen
 from ...functional._off_policy import vtrace
-from .._shared.parameters import overriding
 from .._shared.policy import Policy, action_mask_keys, distribution
 from .._shared.signatures import drop_in
 from ._masked_estimator import MaskedEstimator
@@ -32,10 +31,22 @@ class VTrace(MaskedEstimator, stock.VTrace):
     does.
     """
 
-    def _call_network(self, *args: Any) -> Any:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not hasattr(self.actor_network, "get_dist"):
+            raise TypeError(
+                "`actor_network` must be a probabilistic actor, which scores the stored actions; "
+                f"found {type(self.actor_network).__name__}."
+            )
+
+    @property
+    def deactivate_vmap(self) -> bool:
         """`vmap` cannot run a recurrent network, and TorchRL's class has no argument to stop it."""
-        with overriding(self, deactivate_vmap=are_recurrent([self.value_network])):
-            return super()._call_network(*args)
+        return vars(self).get("deactivate_vmap") or are_recurrent([self.value_network])
+
+    @deactivate_vmap.setter
+    def deactivate_vmap(self, value: bool) -> None:
+        self.__dict__["deactivate_vmap"] = value
 
     def _data_keys(self) -> list[NestedKey]:
         actor, log_probs = self.actor_network, listed(self.tensor_keys.sample_log_prob)
@@ -69,5 +80,16 @@ class VTrace(MaskedEstimator, stock.VTrace):
         dist = distribution(actor, None, inputs, action_mask_keys(actor), (actions, valid))
         policy = Policy(dist, actions, valid, ndim)
         for key in keys:
-            require(data, key, "sample_log_prob")
+            stored = require(data, key, "sample_log_prob")
+        for key, head in policy.heads.items():
+            head.check_in_range(require(data, key, "action"))
+        if not policy.is_composite and stored.shape[ndim:] not in (
+            (),
+            (1,),
+            dist.batch_shape[ndim:],
+        ):
+            raise ValueError(
+                f"`sample_log_prob` has shape {tuple(stored.shape)}, but must have one entry "
+                f"for each action taken, {tuple(dist.batch_shape)}. Store it as the actor wrote it."
+            )
         return (widen(policy.log_prob(data)) - widen(policy.stored_log_prob(data, keys))).exp()

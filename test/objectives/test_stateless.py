@@ -1,0 +1,228 @@
+"""A call leaves nothing on its module. The batch is [1, _, 3], and its mean is 2."""
+
+import copy
+import functools
+import pickle
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.utils.checkpoint import checkpoint
+from torchrl.objectives import LossModule
+
+import torchrl_safe as safe
+from continuous import build, transitions
+from support import MASK, assert_same, batch, close, masked_actor, mlp, padded, reads, results
+
+pytestmark = pytest.mark.usefixtures("device")
+STATIC = {"fill": "copy", "loss_mask_key": "valid"}
+each_way = pytest.mark.parametrize("options", [{}, {"loss_mask_key": "valid"}, STATIC], ids=str)
+
+
+def rows(x=(1, 1000, 3), keep=(1, 0, 1), **options):
+    data = TensorDict(x=torch.tensor(x).float(), batch_size=len(x))
+    return data.set(options.get("loss_mask_key", MASK), torch.tensor(keep).bool())
+
+
+def mean(data, x=None):
+    return safe.masked_mean(data["x"] if x is None else x, data[MASK])
+
+
+@safe.masked(reads_mask=True)
+class Mean(LossModule):
+    def __init__(self, during=None):
+        super().__init__()
+        self.during, self.w = during, torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, data):
+        return mean(data) if self.during is None else self.during(self, data)
+
+    def mean_loss(self, data):
+        return mean(data)
+
+    def square_loss(self, data):
+        return mean(data, (self.w * data["x"]).square())
+
+    def scaled_loss(self, weights):
+        return weights.sum()
+
+    @safe.unmasked
+    def total_loss(self, out):
+        return out["x"].sum()
+
+
+@each_way
+def test_a_term_on_a_second_batch(options):
+    other = rows(**options)
+    loss = Mean(lambda self, _: self.mean_loss(other), **options)
+    assert loss(rows((5, 7, 9), (1, 1, 0), **options)) == 2
+    assert loss(rows((5, 7, 9), (1, 1, 1), **options)) == 2
+
+
+@each_way
+@pytest.mark.parametrize(
+    "derive", [TensorDict.copy, TensorDict.clone, lambda x: x.exclude("valid")]
+)
+def test_a_term_on_what_was_made_from_the_batch(derive, options):
+    assert Mean(lambda self, x: self.mean_loss(derive(x)), **options)(rows(**options)) == 2
+
+
+def test_a_second_batch_without_the_named_mask_counts_whole_and_warns():
+    loss = Mean(lambda self, _: self.mean_loss(rows().select("x")[::2]), **STATIC)
+    with pytest.warns(UserWarning, match="without the `loss_mask_key` 'valid'"):
+        assert loss(rows(**STATIC)) == 2
+
+
+@each_way
+def test_a_copy_that_is_made_during_a_call(options):
+    copies = []
+
+    def during(self, data):
+        self.during = None
+        copies.extend([copy.deepcopy(self), pickle.loads(pickle.dumps(self))])
+        assert self.loss_mask_key == options.get("loss_mask_key", "auto")
+        assert self.fill == options.get("fill", "skip")
+        return mean(data)
+
+    Mean(during, **options)(rows(**options))
+    assert [each(rows(**options)) for each in copies] == [2, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("kind", ["class", "function", "estimator"])
+def test_two_threads_that_are_inside_at_once(kind):
+    barrier = threading.Barrier(2, timeout=30)
+
+    def meet(x):
+        barrier.wait()
+        return x
+
+    critic = reads(meet, "x", "state_value")
+    gae = safe.GAE(gamma=0.0, lmbda=0.0, value_network=critic, fill="skip")
+
+    def advantages(data):
+        data["x"] = data["x"][:, None]
+        data["next"] = {"x": data["x"], "reward": 2 * data["x"], "done": data["x"] < 0}
+        return gae(data)["advantage"].sum() / 2
+
+    call = {
+        "class": Mean(lambda self, x: meet(self.mean_loss(meet(x)))),
+        "function": safe.masked(lambda x: meet(x["x"]).mean()),
+        "estimator": advantages,
+    }[kind]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(3):
+            assert list(pool.map(call, [rows(), rows((1000, 4, 1000, 6), (0, 1, 0, 1))])) == [2, 5]
+
+
+def test_one_masked_function_calls_another():
+    inner = safe.masked(mean, reads_mask=True, **STATIC)
+    assert safe.masked(inner, reads_mask=True, **STATIC)(rows(**STATIC)) == 2
+
+
+@each_way
+def test_a_term_under_activation_checkpointing(options):
+    loss = Mean(lambda self, x: checkpoint(self.square_loss, x, use_reentrant=False), **options)
+    data = rows(**options)
+    data["x"].requires_grad_()
+    loss(data).backward()
+    assert loss.w.grad == 10 and data["x"].grad.tolist() == [1, 0, 3]
+
+
+class Sizing:
+    def forward(self, tensordict):
+        return super().forward(tensordict).set("size", tensordict["observation"].mean())
+
+
+class FromAMixin(Sizing, safe.ClipPPOLoss):
+    pass
+
+
+class UnderWraps(safe.ClipPPOLoss):
+    @functools.wraps(safe.ClipPPOLoss.forward)
+    def forward(self, tensordict):
+        return super().forward(tensordict).set("size", tensordict["observation"].mean())
+
+
+@pytest.mark.parametrize("kind", [FromAMixin, UnderWraps])
+def test_however_forward_is_overridden(kind):
+    loss = kind(masked_actor(safe), reads(mlp(1), "observation", "state_value"), fill="skip")
+    data = padded(batch(loss.actor_network), torch.arange(8) < 5)
+    close(loss(data)["size"], data["observation"][:5].mean())
+
+
+@pytest.mark.parametrize("base", [safe.ReinforceLoss, safe.A2CLoss])
+def test_a_subclass_that_sums_its_own_return(base):
+    class Summing(base):
+        def forward(self, tensordict):
+            returns, later = [], tensordict["next"]
+            for reward, done in zip(later["reward"].flip(0), later["done"].flip(0), strict=True):
+                returns.insert(0, reward + ~done * (returns[0] if returns else 0))
+            return torch.cat(returns)
+
+    loss = Summing(masked_actor(safe), reads(mlp(1), "observation", "state_value"), fill="skip")
+    later = {"reward": torch.ones(2, 3, 1), "done": torch.zeros(2, 3, 1, dtype=torch.bool)}
+    data = padded(TensorDict(next=later, batch_size=(2, 3)), [[1, 1, 0], [1, 1, 1]])
+    assert loss(data).tolist() == [[2, 1, 0], [3, 2, 1]]
+    assert not data["next", "done"].any()
+
+
+def test_the_marks_at_the_gaps_do_not_reach_our_estimator():
+    """Under `auto_reset_env`, a step that is truncated bootstraps from its own value."""
+    data = padded(transitions((2, 4)), [[1, 1, 0, 1], [1, 1, 1, 0]])
+    data["next", "truncated"] = data["next", "done"] & ~data["next", "terminated"]
+    loss = build(safe, "ReinforceLoss", fill="skip")
+    loss.make_value_estimator(gamma=0.9, auto_reset_env=True)
+    expected = loss.value_estimator(data.clone())["advantage"]
+    loss(data)
+    close(data["advantage"], expected)
+
+
+def test_helpers():
+    loss = Mean(**STATIC)
+    loss(rows(**STATIC))
+    assert loss.total_loss(rows().select("x")) == 1004
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert loss.scaled_loss(torch.tensor(0.5)) == 0.5
+    with pytest.warns(UserWarning, match="takes every position to count.*@unmasked"):
+        assert loss.scaled_loss(torch.ones(3)) == 3
+    with pytest.raises(KeyError, match="@unmasked"):
+        loss.mean_loss(rows().select("x"))
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # on CUDA it would end the context
+@pytest.mark.parametrize("fill", ["skip", "zeros"])
+def test_the_temperatures_term_goes_by_its_argument_and_not_by_the_last_call(fill):
+    loss, data = build(safe, "SACLoss", fill=fill), transitions()
+    of_padded = loss.actor_loss(padded(data, torch.arange(8) < 5))[1]["log_prob"]
+    of_whole = loss.actor_loss(data)[1]["log_prob"]
+    with pytest.raises(RuntimeError, match="its argument has masked positions"):
+        loss.alpha_loss(of_padded)
+    loss(padded(data, torch.arange(8) < 5))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert loss.alpha_loss(of_whole).shape == (8,)
+
+
+def test_an_estimator_leaves_a_frozen_layer_frozen():
+    critic = reads(mlp(1), "observation", "state_value")
+    critic.module[2].requires_grad_(False)
+    safe.GAE(gamma=0.9, lmbda=0.9, value_network=critic)(transitions())
+    assert [x.requires_grad for x in critic.parameters()] == [True, True, False, False]
+
+
+def test_a_loss_builds_an_estimator_of_ours_with_its_options():
+    loss = safe.A2CLoss(masked_actor(safe), reads(mlp(1), "observation", "value"))
+    loss.set_keys(value="value")
+    loss.make_value_estimator(gamma=0.5, average_gae=True)
+    options = {"gamma": 0.5, "lmbda": 0.95, "average_gae": True, "differentiable": True}
+    twin = copy.deepcopy(loss)
+    twin.make_value_estimator(safe.GAE(value_network=twin.critic_network, **options))
+    twin.value_estimator.set_keys(value="value")
+    data = batch(loss.actor_network).exclude("advantage")
+    assert type(loss.value_estimator) is safe.GAE
+    assert_same(results(loss, data), results(twin, data))

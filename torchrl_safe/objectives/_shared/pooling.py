@@ -1,0 +1,65 @@
+"""`group` for foreign code: each rank's means, weighed by its rows, make those of one process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from ...data._alignment import pad_right
+from ...data._containers import Place, each_tensor
+from ...data._validity import Validity
+from ...functional._mask import Mask
+from .rules import title
+from .targets import priority_weight
+
+
+def pooled(loss: Any, out: Any, data: TensorDictBase, valid: Validity) -> Any:
+    """`out`, with each scalar taken over all the ranks. What has rows stays on its own."""
+    keep, weight = valid.spread_over(data), priority_weight(loss, data)
+    count = mass = keep.sum()
+    if weight is not None:
+        ndim = max(keep.ndim, weight.ndim)
+        mass = torch.where(pad_right(keep, ndim), pad_right(weight, ndim), 0).sum()
+    ranks = Mask(count > 0, group=valid.group)
+
+    def pool(x: Tensor, place: Place) -> Tensor:
+        name = place[-1] if place else 0
+        is_loss = isinstance(name, int) or str(name).startswith("loss")
+        if x.ndim or not x.is_floating_point():
+            return x
+        if str(name).endswith("_max"):
+            return Mask(ranks.count(x) > 0).clear(ranks.max(x))
+        if is_loss and _sums(loss):
+            return ranks.sum(x)
+        return Mask(ranks.keep, mass if is_loss else count, valid.group).mean(x)
+
+    return each_tensor(pool, out)
+
+
+def check_poolable(loss: nn.Module, out: Any) -> None:
+    """Refuse what can be seen to be no mean over the rows."""
+
+    def check(x: Tensor, place: Place) -> Tensor:
+        if not x.ndim and x.grad_fn is not None and x.grad_fn.name().startswith("SumBackward"):
+            raise refuse_group(loss, f"its output {list(place)}, which is a sum and not a mean")
+        return x
+
+    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+    if any(isinstance(part, norms) and part.training for part in loss.modules()):
+        raise refuse_group(loss, "its batch normalisation, which sees one rank")
+    if not _sums(loss) and not torch.compiler.is_compiling():
+        each_tensor(check, out)
+
+
+def refuse_group(loss: Any, cause: str) -> ValueError:
+    return ValueError(
+        f"{title(loss)} cannot be exact under `group`, because of {cause}. Leave `group` out; in a "
+        "loss of your own, give it to masked_mean and masked_sum instead."
+    )
+
+
+def _sums(loss: Any) -> bool:
+    return getattr(loss, "reduction", None) == "sum"
