@@ -189,3 +189,61 @@ def test_bad_input_is_named():
         safe.MultiStepTransform(N, GAMMA).inv(data.copy().set("mask", torch.ones(3, 5, 4)))
     with pytest.raises(ValueError, match="time as its last"):
         safe.MultiStep(GAMMA, N)(data.refine_names("time", None))
+    with pytest.raises(ValueError, match="`gamma` must be between"):
+        safe.MultiStepTransform(N, 1.5)
+    for kind in (safe.MultiStep, safe.MultiStepTransform):
+        with pytest.raises(TypeError, match=r"`reward_keys` must be a list.*\['reward'\]"):
+            kind(gamma=GAMMA, n_steps=N, reward_keys="reward")
+    transform = safe.MultiStepTransform(N, GAMMA)
+    transform.inv(steps(2, 5))
+    with pytest.raises(ValueError, match="must continue one of the last"):
+        transform.inv(steps(3, 5))
+
+
+def test_a_lazy_stack_of_steps_stays_as_it_was():
+    data = steps(4).set(("next", "reward"), torch.tensor([[1.0], [2], [4], [8]]))
+    data["next", "done"][:] = data["next", "terminated"][:] = False
+    stack = lazy_stack([step.clone() for step in data])
+    assert safe.MultiStep(1.0, 2)(stack)["next", "reward"].flatten().tolist() == [3, 6, 12, 8]
+    assert stack["next", "reward"].flatten().tolist() == [1, 2, 4, 8]
+
+
+def test_one_further_flag_needs_no_list():
+    data = steps(12).set(("next", "life_lost"), torch.arange(12)[:, None] % 2 == 0)
+    sums = [safe.MultiStep(GAMMA, N, done_keys=x)(data) for x in ("life_lost", ["life_lost"])]
+    assert (sums[0] == sums[1]).all() and (sums[0]["steps_to_next_obs"][::2] == 1).all()
+
+
+def test_a_saved_buffer_keeps_the_steps_that_were_held_back(tmp_path):
+    def buffer():
+        return ReplayBuffer(
+            storage=LazyTensorStorage(20), transform=safe.MultiStepTransform(N, GAMMA)
+        )
+
+    data, first, second = steps(20), buffer(), buffer()
+    first.extend(data[:10])
+    first.dumps(tmp_path)
+    second.loads(tmp_path)
+    second.extend(data[10:])
+    assert len(second) == 20 - N
+    assert_row(second[:], data)
+
+
+def test_padded_episodes_pass_whole():
+    transform = safe.MultiStepTransform(N, GAMMA)
+    for count in (2, 3):
+        data = steps(count, 6).set(MASK, torch.arange(6) < torch.arange(4, 4 + count)[:, None])
+        out = transform.inv(data)
+        assert out.shape == data.shape
+        for sums, row in zip(out, data, strict=True):
+            assert_row(sums, row)
+
+
+def test_a_done_for_each_agent_at_the_root():
+    each = steps(10, 3)
+    data = each.copy()
+    data.batch_size = data["next"].batch_size = (10,)
+    out = safe.MultiStep(GAMMA, N)(data)
+    assert out.shape == (10,)
+    for agent in range(3):
+        assert_row(out.apply(lambda x, agent=agent: x[:, agent]), each[:, agent])

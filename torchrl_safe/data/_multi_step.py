@@ -7,7 +7,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl import data as stock
@@ -17,6 +17,7 @@ from .._public import public
 from ..functional._mask import Mask, widen
 from ..functional._off_policy import n_step_sums
 from ._alignment import any_within, pad_right
+from ._entries import leaves
 from ._keys import Key, path, require_tensor
 from ._ownership import Ownership
 from ._time import TRAJECTORY, VALID, at_steps, check_time, following
@@ -60,6 +61,7 @@ class MultiStep(stock.MultiStep):
         self.done_key: Any = done_key or self.done_key
         self.done_keys: Any = self.done_keys if done_keys is None else done_keys
         self.mask_key: Any = mask_key or self.mask_key
+        _check_options(self)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A copy with n-step transitions, and TorchRL's added entries. Masked rewards are 0."""
@@ -71,19 +73,51 @@ class MultiStepTransform(envs.MultiStepTransform):
     """TorchRL's `MultiStepTransform`, for a replay buffer, with the sums of our `MultiStep`.
 
     It holds the last `n_steps` of each batch back until the next, so no sum stops at a batch's
-    end. It takes TorchRL's arguments.
+    end, and its `state_dict` has them. Rows of padded episodes do not go on in the next batch, and
+    pass whole. It takes TorchRL's arguments.
     """
+
+    @functools.wraps(envs.MultiStepTransform.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _check_options(self)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         if self.parent is not None:
             raise ValueError(self.ENV_ERR)
+        if tensordict.batch_dims > 1 and any(key in tensordict for key in _USUAL_MASKS):
+            return _look_ahead(tensordict, self)
         if self._buffer is not None:
+            if self._buffer.shape[:-1] != tensordict.shape[:-1]:
+                raise ValueError(
+                    f"Each row of a batch must continue one of the last, but the size went from "
+                    f"{list(self._buffer.shape[:-1])} to {list(tensordict.shape[:-1])}. Give "
+                    f"padded episodes the mask {VALID}, or use MultiStep on each batch."
+                )
             tensordict = torch.cat([self._buffer, tensordict], -1)
         # A collector may write its next batch into the same tensors.
         self._buffer: Any = tensordict[..., -self.n_steps :].clone()
         if tensordict.shape[-1] <= self.n_steps:
             return None
         return _look_ahead(tensordict, self)[..., : -self.n_steps]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._buffer is not None:  # as plain containers, which `torch.load` takes by default
+            destination[prefix + "held_back"] = list(self._buffer.shape), self._buffer.to_dict()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        held = state.pop(prefix + "held_back", None)
+        self._buffer = None if held is None else TensorDict(held[1], held[0])
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _check_options(options: Any) -> None:
+    if not 0 <= options.gamma <= 1:
+        raise ValueError(f"`gamma` must be between 0 and 1, found {options.gamma}.")
+    if isinstance(options.reward_keys, str):
+        key = options.reward_keys
+        raise TypeError(f"`reward_keys` must be a list of keys, found {key!r}. Pass [{key!r}].")
 
 
 class _Links(NamedTuple):
@@ -95,6 +129,9 @@ class _Links(NamedTuple):
 
 def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
     check_time(data)
+    done = require_tensor(data, key := path("next", options.done_key), "done_key")
+    if len(key) == 2 and done.shape[data.batch_dims :].numel() > 1:
+        return _with_agents_as_rows(data, done.squeeze(-1).shape, options)
     time, links = data.batch_dims - 1, _links(data, options)
 
     def sums(x: Tensor, link: _Links, gamma: float) -> Tensor:
@@ -118,13 +155,28 @@ def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
     return out.update(added)
 
 
+def _with_agents_as_rows(data: TensorDictBase, shape: torch.Size, options: Any) -> TensorDictBase:
+    """For a `done` at the root that has the agents, which all other entries must then have too."""
+    if shared := [leaf.key for leaf in leaves(data) if leaf.tensor.shape[: len(shape)] != shape]:
+        raise ValueError(
+            f"`done_key` has an entry for each agent, {tuple(shape)}, but {shared} have not. Put "
+            "the agents' entries into a nested tensordict, such as 'agents'."
+        )
+    rows, time = data.copy(), data.batch_dims - 1
+    rows.names, rows.batch_size = None, shape
+    out = _look_ahead(rows.transpose(time, -1), options).transpose(time, -1).copy()
+    out.batch_size = out.get("next").batch_size = data.shape
+    return out.refine_names(*data.names)
+
+
 def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
     """The team's under `()`, and then those of each group that has flags or a mask of its own."""
     done = require_tensor(data, path("next", options.done_key), "done_key")
     if (mask_key := path(options.mask_key or VALID)) not in _USUAL_MASKS:
         require_tensor(data, mask_key, "mask_key")
     masks = _groups(data, [VALID, mask_key])
-    flags = _groups(data, [path("next", key) for key in (options.done_key, *options.done_keys)])
+    others = [options.done_keys] if isinstance(options.done_keys, str) else options.done_keys
+    flags = _groups(data, [path("next", key) for key in (options.done_key, *others)])
     ids = data.get(TRAJECTORY, done.new_zeros(data.shape)).reshape(data.shape)
 
     def of(group: Key) -> _Links:

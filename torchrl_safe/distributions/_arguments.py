@@ -67,6 +67,11 @@ def logits_or_probs(logits: Tensor | None, probs: Tensor | None) -> tuple[str, T
         found = "neither" if values is None else "both"
         raise ValueError(f"Pass either `logits` or `probs`, found {found}.")
     check_floating(name, values)
+    if values.is_nested:
+        raise TypeError(
+            f"`{name}` must be dense, found a nested tensor. Pad it with `to_padded_tensor`, and "
+            "mask the padding."
+        )
     shape = values.shape
     if not shape or not shape[-1]:
         raise ValueError(

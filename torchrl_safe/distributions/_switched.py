@@ -45,6 +45,11 @@ class MaskedDistribution(Distribution):
                 "`mask` must be a tensor, found None. An actor passes None for an entry that the "
                 "tensordict lacks: check the name in its `in_keys`."
             )
+        if not callable(distribution_class):
+            raise TypeError(
+                f"`distribution_class` must be a class, found {distribution_class!r}. Pass the "
+                "class, and its parameters as keywords, so that they can be cleared first."
+            )
         is_on = as_bool(mask)
         self.base_dist = base = distribution_class(
             **_cleared(parameters, is_on, distribution_class)
@@ -144,15 +149,20 @@ def _cleared(parameters: dict[str, Any], is_on: Tensor, build: Any) -> dict[str,
     }
     shapes = [x.shape[: x.ndim - rule.event_dim] for x, rule in tensors.values()]
     is_on = _lined_up(is_on, torch.broadcast_shapes(*shapes))
+    stand_ins = {name: _stand_in(x, rule) for name, (x, rule) in tensors.items()}
+    # No constraint says that `low` stays below `high`. One that is a number cannot be replaced.
+    if "low" in tensors:
+        high = 1 if "high" in tensors else parameters.get("high", 1)
+        stand_ins["low"] = stand_ins["low"].new_full((), min(-1, high - 1))
+    elif "high" in tensors:
+        stand_ins["high"] = stand_ins["high"].new_full((), max(1, parameters.get("low", 0) + 1))
     return parameters | {
-        name: torch.where(_padded(is_on, is_on.ndim + rule.event_dim), x, _stand_in(name, x, rule))
+        name: torch.where(_padded(is_on, is_on.ndim + rule.event_dim), x, stand_ins[name])
         for name, (x, rule) in tensors.items()
     }
 
 
-def _stand_in(name: str, x: Tensor, rule: constraints.Constraint) -> Tensor:
-    if name == "low":  # which must stay below `high`, and no constraint says so
-        return x.new_full((), -1)
+def _stand_in(x: Tensor, rule: constraints.Constraint) -> Tensor:
     is_vague = isinstance(rule, type(constraints.dependent))
     if is_vague or rule.is_discrete or not x.is_floating_point():
         return x.new_ones(())

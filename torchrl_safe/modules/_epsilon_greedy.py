@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl import modules
-from torchrl.data import Categorical, OneHot
+from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot
 from torchrl.envs import ExplorationType, exploration_type
 
 from .._public import public
@@ -17,11 +17,12 @@ from ..data._keys import path, require
 from ..functional._checks import check_broadcast
 from ..functional._logits import draw_uniformly
 from ..functional._mask import as_bool
+from ..functional._q_values import in_empty_heads
 
 
 @public
 class EGreedyModule(modules.EGreedyModule):
-    """TorchRL's `EGreedyModule`, which gives action 0 in a row with no legal action.
+    """TorchRL's `EGreedyModule`, which gives action 0 in a row or head with no legal action.
 
     It takes TorchRL's arguments, and draws the same random numbers. A spec with several heads
     is explored by TorchRL's own code.
@@ -32,6 +33,9 @@ class EGreedyModule(modules.EGreedyModule):
         spec: Any = None if self.spec is None else self.spec[self.action_key]
         key = self.action_mask_key
         mask = None if key is None else tensordict.get(key, None)
+        if mask is not None and isinstance(spec, MultiOneHot | MultiCategorical):
+            inputs = tensordict.copy().set(key, _with_a_legal_action_in_each_head(mask, spec))
+            return tensordict.set(self.action_key, super().forward(inputs).get(self.action_key))
         if mask is None or type(spec) not in (Categorical, OneHot):
             return super().forward(tensordict)
         *above, name = path(self.action_key)
@@ -53,6 +57,13 @@ class EGreedyModule(modules.EGreedyModule):
         drawn = drawn.view_as(action).to(action.dtype)
         holder.set(name, torch.where(pad_right(replaced, action.ndim), drawn, action))
         return tensordict
+
+
+def _with_a_legal_action_in_each_head(mask: Tensor, spec: Any) -> Tensor:
+    legal, sizes = as_bool(mask, "action mask"), torch.as_tensor(spec.nvec)
+    heads = sizes.reshape(-1, sizes.shape[-1])[0].tolist()
+    is_first = torch.cat([torch.arange(size, device=mask.device) == 0 for size in heads])
+    return legal | (in_empty_heads(legal, heads) & is_first)
 
 
 def _check_same_device(eps: Tensor, action: Tensor) -> None:

@@ -1,0 +1,112 @@
+"""A user's masked loss on two processes, one of which may have nothing valid."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torchrl.objectives import LossModule
+
+import torchrl_safe as safe
+from continuous import spoiled
+from support import MASK, close, on_two_ranks
+
+pytestmark = pytest.mark.xdist_group("masked ranks")
+SHARES = [(7, 1), (5, 0), (0, 0)]
+
+
+@safe.masked
+class Plain(LossModule):
+    def __init__(self, net, reduce=torch.mean):
+        super().__init__()
+        self.net, self.reduce = net, reduce
+
+    def forward(self, data):
+        return {"loss": self.reduce(self.net(data["x"]).square())}
+
+
+@safe.masked
+class WithItsOwnGroup(LossModule):
+    def __init__(self, net, group):
+        super().__init__()
+        self.net, self.group = net, group
+
+    def forward(self, data):
+        return {
+            "loss": safe.masked_sum(self.net(data["x"]).square(), torch.ones(()), group=self.group)
+        }
+
+
+def by_function(net, group, case):
+    def own_mean(data):
+        each = net(data["x"]).square()[:, 0]
+        mask = data[MASK] if "reading" in case else torch.ones_like(each)
+        return {"loss": safe.masked_mean(each, mask, group=group)}
+
+    def plain(data):
+        return {"loss": net(data["x"]).square().mean()}
+
+    if case == "function":
+        return lambda data: safe.masked(plain)(data, group=group)
+    return safe.masked(own_mean, reads_mask="reading" in case, fill=case.split()[-1])
+
+
+CASES = ["class", "function", "reading zeros", "reading skip", "own mean skip", "own group"]
+
+
+def setting(share):
+    torch.manual_seed(0)
+    data = TensorDict(x=torch.randn(2, 8, 3), batch_size=(2, 8))
+    return torch.nn.Linear(3, 1), spoiled(data, torch.arange(8) < torch.tensor(share)[:, None])
+
+
+def run_rank(rank):
+    found, group = {}, dist.group.WORLD
+    for share in SHARES:
+        for case in CASES:
+            net, data = setting(share)
+            model = DistributedDataParallel(net)
+            kind = {"class": Plain, "own group": WithItsOwnGroup}.get(case)
+            loss = kind(model, group=group) if kind else by_function(model, group, case)
+            (out := loss(data[rank])["loss"]).backward()
+            found[case, share] = out.detach(), net.weight.grad
+        net, data = setting(share)
+        Plain(fully_shard(net, mesh=init_device_mesh("cpu", (2,))))(data[rank])["loss"].backward()
+        found["sharded", share] = net.weight.grad.full_tensor()
+    net, data = setting(SHARES[0])
+    normalised = torch.nn.Sequential(torch.nn.BatchNorm1d(3), net)
+    for name, loss in {"a sum": Plain(net, torch.sum), "batch norm": Plain(normalised)}.items():
+        loss.group = group
+        with pytest.raises(ValueError, match=f"cannot be exact under `group`.*{name}"):
+            loss(data[0])
+    return found
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return on_two_ranks("objectives.test_masked_ranks", tmp_path_factory.mktemp("ranks"))
+
+
+def by_hand(net, rows, reduce):
+    total = reduce(net(rows).square()) if len(rows) else 0 * net.weight.sum()
+    return total, torch.autograd.grad(total, net.weight)[0]
+
+
+@pytest.mark.parametrize("share", SHARES, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_the_loss_and_the_gradient_are_those_of_one_process(case, share, ranks):
+    net, data = setting(share)
+    expected = by_hand(net, data["x"][data[MASK]], torch.sum if case == "own group" else torch.mean)
+    for found in ranks:
+        for pair in zip(found[case, share], expected, strict=True):
+            close(*pair)
+
+
+@pytest.mark.parametrize("share", SHARES, ids=str)
+def test_under_fully_shard_both_ranks_return(share, ranks):
+    net, data = setting(share)
+    each = [by_hand(net, part["x"][part[MASK]], torch.mean)[1] for part in data]
+    for found in ranks:
+        close(found["sharded", share], sum(each) / 2)
