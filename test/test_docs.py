@@ -34,7 +34,7 @@ def test_code_runs(page, code):
         pytest.importorskip("gymnasium")
     if "tokenizers" in code or "transformers" in code:
         pytest.importorskip("transformers")
-    if IS_OLD and (page == "trainers" or "MAPPOLoss" in code or "transformers" in code):
+    if IS_OLD and (page == "trainers" or re.search("MAPPOLoss|BCLoss|transformers", code)):
         pytest.skip("this recipe is for TorchRL 0.15")
     exec(code, {})
 
