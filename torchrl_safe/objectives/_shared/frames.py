@@ -64,10 +64,10 @@ def is_running(module: Any) -> bool:
 
 def frame_of(module: Any, data: TensorDictBase) -> Frame | None:
     """The call of `module`, or of the loss whose estimator it is, that has prepared `data`."""
-    frames = _thread.frames
-    if not torch.compiler.is_compiling() and data in _handed_on:
-        frames = (_handed_on[data], *frames)
-    for frame in frames:
+    known = None if torch.compiler.is_compiling() or not _handed_on else _handed_on.get(data)
+    if known is not None and known.serves(module):
+        return known
+    for frame in _thread.frames:
         if frame.serves(module) and frame.is_of(data):
             return frame
     return None

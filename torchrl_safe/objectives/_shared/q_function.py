@@ -81,13 +81,13 @@ class QFunction:
     ) -> None:
         self._network, self._key, self._mask_key = network, keys.action_value, mask_key
         self._action_space = action_space
-        self._chooser: Any = chooser(network)
+        is_simple = _is_one_module_and_a_choice(network)
+        self._chooser: Any = network.module[1] if is_simple else chooser(network)
         chooses_one = isinstance(self._chooser, modules.QValueModule | DistributionalQValueModule)
         self._marks_ties = action_space == "one_hot" and not chooses_one
         self._choice_key = keys.action if self._chooser is None else self._chooser.out_keys[0]
-        is_simple = _is_one_module_and_a_choice(network)
         self._perceptron = Perceptron.of(network.module[0], self._key) if is_simple else None
-        self._must_choose = is_read or not is_simple or not _is_plain_argmax(network.module[1])
+        self._must_choose = is_read or not is_simple or not _is_plain_argmax(self._chooser)
 
     def __call__(
         self, inputs: TensorDictBase, params: Any, valid: Validity, is_trained: bool = False
@@ -116,8 +116,7 @@ class QFunction:
             q = self._perceptron.run(params.get(("module", "0")), inputs)
             if q is not None:
                 inputs.set(self._key, q)
-                choose = self._network.module[1]
-                return (choose(inputs), True) if self._must_choose else (inputs, False)
+                return (self._chooser(inputs), True) if self._must_choose else (inputs, False)
         stored = stored_next(inputs, self._network)
         with holding(self._network, params):
             return self._network(inputs).update(stored), True
