@@ -127,7 +127,8 @@ def drop_in(name):
 
 def logged(kind, **facts):
     def build(library, **options):
-        return offline.build(library, kind, one_hot=kind == "bc", **options)
+        loss = offline.build(library, kind, one_hot=kind == "bc", **options)
+        return offline.on_the_host(loss) if (kind, library) == ("c51", stock) else loss
 
     legal = 1 if kind == "cql" else 0.6  # TorchRL's `pred_value` is -inf once an action is illegal
     return Row(build, lambda shape: offline.transitions(kind, kind == "bc", shape, legal), **facts)
