@@ -30,6 +30,11 @@ def unused_folder(wanted: Path) -> Path:
     return folder
 
 
+def is_unstarted(folder: Path) -> bool:
+    """Whether it holds a run that was stopped before its first checkpoint."""
+    return [(folder / name).exists() for name in (ABOUT, STATE, WEIGHTS)] == [True, False, False]
+
+
 def vacate(folder: Path, overwrite: bool) -> None:
     """Refuse a folder that holds a run, or remove that run's files and no others."""
     files = [folder / name for name in (WEIGHTS, STATE, ABOUT, CURVE, PLOT)]
@@ -75,6 +80,8 @@ def _read(path: Path, flag: str) -> dict:
 
 
 def read_state(folder: Path) -> dict:
+    if is_unstarted(folder):
+        return {"settings": settings_beside(folder, "--resume")}
     state = _read(folder / STATE, "--resume")
     if not isinstance(state, dict) or "settings" not in state:
         sys.exit(f"--resume: {folder / STATE} is not one that these scripts wrote.")
@@ -85,13 +92,13 @@ def _weights_file(path: Path) -> Path:
     return path if path.is_file() else path / WEIGHTS
 
 
-def settings_beside(path: Path) -> dict[str, Any]:
+def settings_beside(path: Path, flag: str = "--evaluate") -> dict[str, Any]:
     """The settings of the run that wrote some weights, if they are still in its folder."""
     about = _weights_file(path).with_name(ABOUT)
     try:
         return {**json.loads(about.read_bytes())["settings"]} if about.exists() else {}
     except (ValueError, KeyError, TypeError):
-        sys.exit(f"--evaluate: {about} is damaged. Remove it, and pass the run's flags.")
+        sys.exit(f"{flag}: {about} is damaged. Remove it, and pass the run's flags.")
 
 
 def load_weights(loss: torch.nn.Module, path: Path) -> None:

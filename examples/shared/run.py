@@ -155,12 +155,15 @@ def descend(
     optimizer.step()
 
 
-def _folder(settings: RunSettings, default: Path) -> Path:
+def _folder(settings: RunSettings, default: Path, about: bytes) -> Path:
     folder = settings.out or settings.resume or default
     if settings.resume and folder.resolve() == settings.resume.resolve():
         return folder
     if settings.out or settings.overwrite:
-        checkpoints.vacate(folder, settings.overwrite)
+        is_retry = (
+            checkpoints.is_unstarted(folder) and (folder / checkpoints.ABOUT).read_bytes() == about
+        )
+        checkpoints.vacate(folder, settings.overwrite or is_retry)
         return folder
     return checkpoints.unused_folder(default)
 
@@ -171,11 +174,11 @@ class Report:
     def __init__(self, name: str, settings: RunSettings) -> None:
         self.title = f"{name}-{settings.env}-{settings.impl}-seed{settings.seed}"
         self.resumed = checkpoints.read_state(settings.resume) if settings.resume else {}
-        self.folder = _folder(settings, Path("runs") / self.title)
         self.settings = asdict(settings) | dict.fromkeys(PATHS)
         versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
-        about = json.dumps({"settings": self.settings, "versions": versions}, indent=2)
-        checkpoints.write_bytes(about.encode(), self.folder / checkpoints.ABOUT)
+        about = json.dumps({"settings": self.settings, "versions": versions}, indent=2).encode()
+        self.folder = _folder(settings, Path("runs") / self.title, about)
+        checkpoints.write_bytes(about, self.folder / checkpoints.ABOUT)
 
         self.parts: dict[str, Any] = {}
         self.curve: list[tuple[int, float]] = self.resumed.get("curve", [])
@@ -187,7 +190,7 @@ class Report:
     def track(self, **parts: Any) -> None:
         """Keep these `state_dict`s in the checkpoints, and load them if the run is resumed."""
         self.parts |= parts
-        if self.resumed:
+        if "parts" in self.resumed:
             for name, part in parts.items():
                 part.load_state_dict(self.resumed["parts"].pop(name))
 
@@ -214,11 +217,11 @@ class Report:
             self._checkpoint(loss)
 
     def _checkpoint(self, loss: torch.nn.Module) -> None:
-        """Each of the two files stands alone, so a run may be killed between them."""
+        """A run may be killed between the two files: the first is all that --resume needs."""
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         state = {"settings": self.settings, "frames": self.frames, "curve": self.curve}
-        checkpoints.write(loss.state_dict(), self.folder / checkpoints.WEIGHTS)
         checkpoints.write(state | {"parts": parts}, self.folder / checkpoints.STATE)
+        checkpoints.write(loss.state_dict(), self.folder / checkpoints.WEIGHTS)
         self.logger.experiment.flush()
         self.last_checkpoint = self.frames
 

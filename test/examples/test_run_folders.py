@@ -73,3 +73,26 @@ def test_a_wrong_type_in_run_json_is_refused_by_name(script):
     about.write_text('{"settings": [1]}')
     with pytest.raises(SystemExit, match=r"run\.json is damaged"):
         script("ppo.py --evaluate run")
+
+
+@pytest.mark.parametrize(
+    ("files", "again"),
+    [(1, f"{PPO} --out run"), (1, "ppo.py --resume run"), (2, "ppo.py --resume run")],
+)
+def test_a_run_that_was_killed_early_starts_again(files, again, script, monkeypatch):
+    """It has written one file before its first checkpoint, and two halfway through that."""
+
+    def fsync(_):
+        if not next(left):
+            raise KeyboardInterrupt
+
+    script(f"{PPO} --out unbroken")
+    left = iter(range(files, -1, -1))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "fsync", fsync)
+        script(f"{PPO} --out run")
+    with pytest.raises(SystemExit, match="--resume run"):
+        script(f"{PPO} --seed 1 --out run")
+    script(again)
+    for name in ("curve.csv", "checkpoint.pt"):
+        assert Path("run", name).read_bytes() == Path("unbroken", name).read_bytes()
