@@ -607,3 +607,49 @@ def test_outputs_are_left_alone_where_no_action_is_legal():
     data = batch(masked_actor(safe))
     data["action_mask"][0] = False  # SAC's critics then learn from action 0
     assert_no_leak(build_sac(safe), data, outputs={"action_value": "action_mask"})
+
+
+def units():
+    """Five rows of 0 to 4 units, beside an input whose four features are no units."""
+    mask = torch.arange(4) < torch.arange(5)[:, None]
+    return {"units": torch.randn(5, 4, 3), "mask": mask, "weather": torch.randn(5, 4)}
+
+
+def pooled(d):
+    return safe.masked_sum(d["units"], d["mask"][..., None], (1, 2)) + d["weather"].sum(-1)
+
+
+@pytest.mark.filterwarnings("error:Not audited")
+@pytest.mark.parametrize("container", [dict, lambda d: TensorDict(d, [5])])
+def test_a_row_without_units_does_not_mask_the_other_inputs(container):
+    with pytest.warns(UserWarning, match="Not audited: 'weather'.* a mask for the rows"):
+        assert find_leaks(pooled, container(units()), "mask", agent_keys=["units"]) == []
+    for rows, leaking in (([1, 1, 1, 1, 1], set()), ([0, 1, 1, 1, 1], {"weather"})):
+        data = container(units() | {"rows": torch.tensor(rows)})
+        leaks = find_leaks(pooled, data, ["rows", "mask"], agent_keys=["units"])
+        assert {leak.input for leak in leaks} == leaking
+
+
+def test_a_shared_input_that_has_no_rows():
+    inputs = units() | {"mask": torch.ones(5, 4).tril(), "weather": torch.randn(4)}
+    assert_no_leak(pooled, inputs, "mask", agent_keys=["units"])
+
+
+def test_a_masked_function_tells_its_agent_keys():
+    def mean(d):
+        return safe.masked_mean(d["units"].sum(-1) + d["weather"].sum(-1, True), d[MASK])
+
+    loss = safe.masked(mean, loss_mask_key="mask", agent_keys=["units"], reads_mask=True)
+    for fn in (loss, lambda d: loss(d)):
+        assert_no_leak(fn, TensorDict(units(), [5]), "mask")
+
+
+def test_findings_are_grouped_by_input():
+    leaks = find_leaks(*ppo(stock), MASK)
+    with pytest.raises(AssertionError) as raised:
+        assert_no_leak(*ppo(stock), MASK)
+    sources = list(dict.fromkeys(leak.input for leak in leaks))
+    assert len(leaks) > 50
+    for text in (str(raised.value).removeprefix("Masked data leaks:\n"), str(leaks)):
+        assert re.findall(r"positions of '(\w+)'", text) == sources
+        assert len(text.splitlines()) == len(sources)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,9 +21,10 @@ from ..data._stand_ins import filled, made_finite
 from ._containers import agree, dense, leaves_in
 from ._illegal import IllegalOutputs
 from ._positions import line_up
+from ._reach import modules_of
 from ._trial import GRADIENTS, INPUT, STATE, Trial, input_name, written_name
 
-_SHOWN_FOR_EACH_INPUT = 6
+_PLACES_SHOWN = 3
 Results = dict[str, Tensor]
 
 
@@ -44,6 +46,23 @@ class Leak:
         return f"{self.value} at the masked positions of '{self.input}' reaches {self.reached}"
 
 
+class _Leaks(list[Leak]):
+    """A list that prints one line for each input, as one cause reaches many places."""
+
+    def __str__(self) -> str:
+        lines = []
+        for name in dict.fromkeys(leak.input for leak in self):
+            first, *others = [leak for leak in self if leak.input == name]
+            places = [x for x in dict.fromkeys(x.reached for x in others) if x != first.reached]
+            if len(places) > _PLACES_SHOWN:
+                places[_PLACES_SHOWN - 1 :] = [f"{len(places) - _PLACES_SHOWN + 1} more places"]
+            lines.append(f"{first}; also reached: {', '.join(places)}" if places else str(first))
+        return "\n".join(lines) or "[]"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # a pickle must not name a private class
+
+
 def find_leaks(
     fn: Callable[[Any], Any],
     inputs: Mapping[Any, Any] | TensorDictBase,
@@ -60,7 +79,7 @@ def find_leaks(
     the state that it keeps: parameters, buffers and plain attributes.
 
     Every run starts from the same random state, on copies of the inputs. Afterwards that state is
-    as it was, and so is the state that `fn` keeps.
+    as it was, and so is the state that `fn` keeps. Printed, the list has one line for each input.
 
     Args:
         fn: Called as `fn(inputs)`. It returns tensors or numbers, alone or in containers.
@@ -69,7 +88,7 @@ def find_leaks(
         mask_key: The validity mask in `inputs`, or a list of several that must all hold; 0 means
             masked. With `outputs` it may be left out.
         agent_keys: Under a mask for each agent, the inputs that have a part for each, as for a
-            loss. If `fn` is one, they are its own by default.
+            loss. If `fn` is one or calls one, they are its own by default.
         outputs: For each entry that a tensordict module writes with a value for each action, its
             action mask, as in `{"logits": "action_mask"}`. Those values are filled too, at the
             illegal actions, as the module returns them.
@@ -88,9 +107,12 @@ def find_leaks(
     )
     given = leaves_in(inputs)
     masks = {key for key, leaf in given.items() if leaf.key in mask_keys}
-    agent_keys = getattr(fn, "agent_keys", None) if agent_keys is None else agent_keys
+    losses = [x for x in (fn, *modules_of(fn).values()) if hasattr(x, "agent_keys")]
+    agent_keys = losses[0].agent_keys if agent_keys is None and losses else agent_keys
     owned = None if agent_keys is None else [path(key) for key in agent_keys]
-    keeps = line_up(inputs, given, mask_keys, owned) if mask_keys or not outputs else {}
+    keeps = (
+        line_up(inputs, given, mask_keys, owned, bool(losses)) if mask_keys or not outputs else {}
+    )
     clean = {key: leaf.tensor for key, leaf in given.items()}
     for key, keep in keeps.items():  # NaN that is there already would hide the effect of any other
         if clean[key].is_floating_point():
@@ -104,7 +126,7 @@ def find_leaks(
             stacklevel=2,
         )
 
-    leaks = []
+    leaks = _Leaks()
     for key, keep in keeps.items():
         for value in _poisons(clean[key]):
             run = partial(trial.run, {key: _fill(clean[key], keep, value)})
@@ -127,17 +149,8 @@ def assert_no_leak(
     outputs: Mapping[NestedKey, NestedKey] | None = None,
 ) -> None:
     """Raise an `AssertionError` that lists what `find_leaks` finds, if it finds anything."""
-    leaks = find_leaks(fn, inputs, mask_key, agent_keys=agent_keys, outputs=outputs)
-    lines = []
-    for name in dict.fromkeys(leak.input for leak in leaks):
-        # Each place once, with the first value that reached it.
-        places = {leak.reached: leak for leak in reversed(leaks) if leak.input == name}
-        found = sorted(places.values(), key=leaks.index)
-        lines += [f"  {leak}" for leak in found[:_SHOWN_FOR_EACH_INPUT]]
-        if len(found) > _SHOWN_FOR_EACH_INPUT:
-            lines.append(f"  ... and {len(found) - _SHOWN_FOR_EACH_INPUT} more places")
-    if lines:
-        raise AssertionError("\n".join(["Masked data leaks:", *lines]))
+    if leaks := find_leaks(fn, inputs, mask_key, agent_keys=agent_keys, outputs=outputs):
+        raise AssertionError(f"Masked data leaks:\n{textwrap.indent(str(leaks), '  ')}")
 
 
 def _reached(
@@ -146,7 +159,7 @@ def _reached(
     try:
         return _differences(read(expected), read(run()))
     except Exception as error:  # a crash on masked data is a leak too
-        return [f"an error ({type(error).__name__}: {str(error)[:200]})"]
+        return [f"an error ({type(error).__name__}: {' '.join(str(error).split())[:200]})"]
 
 
 def _leaks_from(illegal: IllegalOutputs, trial: Trial, unsteady: list[str]) -> list[Leak]:

@@ -11,12 +11,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
-from torchrl.objectives.value import ValueEstimatorBase
 
 from ..data._entries import leaves
 from ..data._keys import path, require
-from ..objectives._shared.mask_options import MaskOptions
+from ._reach import networks_in
 
 
 class IllegalOutputs:
@@ -31,7 +29,7 @@ class IllegalOutputs:
             )
         require(inputs, mask_key, "action mask", "Name it in `outputs`.")
         self.key, self._mask_key = path(key), path(mask_key)
-        networks = _networks_in(modules)
+        networks = networks_in(modules)
         self._written = {path(key) for network in networks for key in network.out_keys}
         self._writers = [network for network in networks if self._is_first_writer(network)]
         if not self._writers:
@@ -91,16 +89,3 @@ class IllegalOutputs:
         if found is None:
             return state.get(self._mask_key).new_zeros(*data.batch_size, state.numel())
         return found
-
-
-def _networks_in(modules: Iterable[nn.Module]) -> list[TensorDictModuleBase]:
-    """TorchRL keeps a functional network in a plain attribute, not among the children."""
-    pending, seen = list(modules), {}
-    while pending:
-        module = pending.pop()
-        if id(module) not in seen:
-            seen[id(module)] = module
-            pending += [x for x in vars(module).values() if isinstance(x, nn.Module)]
-            pending += module.children()
-    networks = [x for x in seen.values() if isinstance(x, TensorDictModuleBase)]
-    return [x for x in networks if not isinstance(x, LossModule | ValueEstimatorBase | MaskOptions)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import warnings
 from typing import Any
 
@@ -19,9 +21,16 @@ from ._containers import arrays_in
 
 
 def line_up(
-    inputs: Any, given: dict[Key, Leaf], mask_keys: list[Key], agent_keys: list[Key] | None
+    inputs: Any,
+    given: dict[Key, Leaf],
+    mask_keys: list[Key],
+    agent_keys: list[Key] | None,
+    is_loss: bool,
 ) -> dict[Key, Tensor]:
-    """For each input that has a masked position, what counts along its leading dimensions."""
+    """For each input that has a masked position, what counts along its leading dimensions.
+
+    To a loss, a row with no agent is masked whole. To other code it may just have no units.
+    """
     data = _holder_of_masks(inputs, given, mask_keys)
     for listed in agent_keys or ():
         if not any(
@@ -34,7 +43,11 @@ def line_up(
     assert valid.keep is not None
     mask = pad_right(valid.keep, max(data.get(key).ndim for key in mask_keys))
 
-    keeps = {}
+    each = [Validity(owners=Ownership()).within_entry(data, key).keep for key in mask_keys]
+    row_dims = data.batch_dims or valid.keep.ndim - 1
+    rows = [pad_right(x, row_dims) for x in each if x is not None and x.ndim <= row_dims]
+
+    keeps, shared = {}, []
     passed_over = [f"'{'/'.join(key)}'" for key in arrays_in(inputs)]
     for key, leaf in given.items():
         if leaf.key in mask_keys:
@@ -42,8 +55,16 @@ def line_up(
         x, is_whole = leaf.tensor, True
         if data is inputs and valid.keep.ndim <= data.batch_dims:
             keep = leaf.part_of(valid.keep)
+        elif agent_keys is not None and not (
+            is_loss or valid.owners.is_per_agent(leaf, valid.keep)
+        ):
+            if not rows:
+                shared.append(f"'{'/'.join(key)}'")
+                continue
+            keep = leaf.part_of(functools.reduce(operator.and_, rows))
+            keep, is_whole = _by_shape(keep, keep, _shape(x))
         elif valid.owners.keys is not None:
-            keep = valid.keep_for_leaf(leaf, data.batch_dims or valid.keep.ndim - 1)
+            keep = valid.keep_for_leaf(leaf, row_dims)
         else:
             # Where a loss would guess, take the reading that masks more: it may be for tokens.
             keep = leaf.part_of(valid.keep)
@@ -57,6 +78,12 @@ def line_up(
             f"Not audited: {', '.join(passed_over)}. An input must be a torch.Tensor that lines up "
             f"with the mask, {tuple(mask.shape)}; of another, only rows that are masked whole are "
             "filled. Shift or reshape it inside `fn`, or let `fn` close over it.",
+            stacklevel=3,
+        )
+    if shared and not any_within(valid.keep, row_dims).all():
+        warnings.warn(
+            f"Not audited: {', '.join(shared)}, in the rows where nothing in `agent_keys` counts. "
+            "List a mask for the rows in `mask_key` too, to say whether those are padding.",
             stacklevel=3,
         )
     if not keeps:

@@ -7,11 +7,16 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
+
+from ..objectives._shared.mask_options import MaskOptions
 
 # Enough for a decorated method of a trainer that keeps its networks in a dict.
 _MAX_STEPS = 5
@@ -53,6 +58,19 @@ def modules_of(fn: Any) -> dict[str, nn.Module]:
         elif steps < _MAX_STEPS:
             pending += [(joined(name, label), x, steps + 1) for label, x in _references(value)]
     return found
+
+
+def networks_in(modules: Iterable[nn.Module]) -> list[TensorDictModuleBase]:
+    """TorchRL keeps a functional network in a plain attribute, not among the children."""
+    pending, seen = list(modules), {}
+    while pending:
+        module = pending.pop()
+        if id(module) not in seen:
+            seen[id(module)] = module
+            pending += [x for x in vars(module).values() if isinstance(x, nn.Module)]
+            pending += module.children()
+    networks = [x for x in seen.values() if isinstance(x, TensorDictModuleBase)]
+    return [x for x in networks if not isinstance(x, LossModule | ValueEstimatorBase | MaskOptions)]
 
 
 def holders_of(fn: Any, modules: dict[str, nn.Module]) -> list[tuple[str, Any]]:
