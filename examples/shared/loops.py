@@ -97,7 +97,9 @@ def train_on_policy(
         optimizer.param_groups[0]["lr"] = settings.lr * (1 - frames / settings.frames)
         frames = report.frames
         batch["next", "reward"] = batch["next", "reward"] * settings.reward_scale
-        steps = estimator(batch) if keep_rows else _counted(estimator(batch))
+        batch = estimator(batch)
+        report.check(batch, loss, estimator)
+        steps = batch if keep_rows else _counted(batch)
         if not len(steps):
             continue
         if keep_rows or len(steps) != len(buffer):  # each batch must replace the whole of the last
@@ -142,7 +144,8 @@ def train_off_policy(
         report.track(exploration=exploration)
     metrics = None
     for batch in _batches(env, actor, settings, report, **collector_options):
-        buffer.extend(_counted(prepare(batch)).select(*stored, strict=False))
+        report.check(steps := prepare(batch), loss)
+        buffer.extend(_counted(steps).select(*stored, strict=False))
         if len(buffer) and report.frames >= settings.random_frames:
             for _ in range(settings.updates_per_batch):
                 metrics = loss(buffer.sample())

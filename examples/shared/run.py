@@ -23,6 +23,7 @@ from tqdm import tqdm
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 import torchrl_safe
+from torchrl_safe.testing import check_masks
 
 from . import checkpoints
 from .ranges import check_ranges, flag
@@ -181,6 +182,7 @@ class Report:
         checkpoints.write_bytes(about, self.folder / checkpoints.ABOUT)
 
         self.parts: dict[str, Any] = {}
+        self.has_checked = False
         self.curve: list[tuple[int, float]] = self.resumed.get("curve", [])
         self.frames = self.first_frame = self.last_checkpoint = self.resumed.get("frames", 0)
         self.logger = TensorboardLogger(checkpoints.LOG, str(self.folder))
@@ -193,6 +195,14 @@ class Report:
         if "parts" in self.resumed:
             for name, part in parts.items():
                 part.load_state_dict(self.resumed["parts"].pop(name))
+
+    def check(self, batch: TensorDictBase, *losses: Any) -> None:
+        """Print what `check_masks` finds in the run's first batch, under any of these losses."""
+        if not self.has_checked:
+            found = [each for loss in losses for each in check_masks(batch, loss).findings]
+            for each in dict.fromkeys(found):
+                self.bar.write(f"check_masks: {each}")
+            self.has_checked = True
 
     def record(self, batch: TensorDictBase) -> None:
         """Note the mean return of the episodes that ended in a batch, or else the last one."""

@@ -1,7 +1,8 @@
-"""An audit of any function or loss module: does what sits under its mask reach anything?"""
+"""Two checks: are the masks of a batch right, and does what sits under them reach anything?"""
 
 from ._audit import Leak, assert_no_leak, find_leaks
+from ._masks import MaskReport, check_masks
 
-__all__ = ["Leak", "assert_no_leak", "find_leaks"]
+__all__ = ["Leak", "MaskReport", "assert_no_leak", "check_masks", "find_leaks"]
 
-Leak.__module__ = __name__  # the name that it pickles under
+Leak.__module__ = MaskReport.__module__ = __name__  # the name that they pickle under

@@ -1,0 +1,316 @@
+"""Each bug, planted as a user would make it, is named by its cause in at most three findings."""
+
+import re
+
+import pytest
+import torch
+from torchrl.collectors.utils import split_trajectories
+from torchrl.data import MultiStep
+
+import torchrl_safe as safe
+from collected import (
+    ALIVE,
+    board_game,
+    doors,
+    dqn,
+    foraging,
+    padded,
+    ppo,
+    sample,
+    slices,
+    taxi,
+    tokens,
+    zombies,
+)
+from support import MASK, NAN, stock
+from torchrl_safe.testing import check_masks
+
+LEGAL, AGENTS = "action_mask", ("agents",)
+NEXT_LEGAL, TEAM_LEGAL = ("next", LEGAL), ("agents", LEGAL)
+
+
+def changed(batch, key, change):
+    """A copy, with `change` applied to the entry and to its counterpart under "next"."""
+    batch = batch.clone()
+    for holder in (batch, batch.get("next", {})):
+        if holder.get(key, None) is not None:
+            holder[key] = change(holder[key])
+    return batch
+
+
+def copied(batch, key, source):
+    return batch.clone().set(key, batch[source].reshape(batch[key].shape))
+
+
+def spoiled(batch, key, where):
+    batch = batch.clone()
+    batch[key][where] = NAN
+    return batch
+
+
+def late(masks):
+    return masks[-2:][0]
+
+
+def at_reset(masks):
+    return masks[0]
+
+
+def now_and_then(masks):
+    return masks[(len(masks) - 1) // 3 * 3]
+
+
+def uniform(batch, key, actions):
+    return batch.clone().set(key, torch.randint_like(batch[key], actions))
+
+
+def one_hot(batch):
+    return changed(batch, "action", lambda x: torch.nn.functional.one_hot(x, 6))
+
+
+def inverse_of_done(batch):
+    return batch.clone().set(MASK, ~batch["next", "done"][..., 0])
+
+
+def team_reward(batch):
+    return batch.clone().set(("next", "reward"), torch.rand(*batch.shape, 1))
+
+
+def equal_rewards(batch):
+    shared = torch.rand(*batch.shape, 1, 1).expand_as(batch["next", "agents", "reward"])
+    return batch.clone().set(("next", "agents", "reward"), shared)
+
+
+def padded_with_ones(rollout):
+    batch = padded(rollout)
+    return batch.set(ALIVE, batch[ALIVE] | ~batch[MASK][..., None])
+
+
+def invert(x):
+    return x == 0
+
+
+def additive(x):
+    return torch.where(x != 0, 0, -torch.inf)
+
+
+def shift(steps):
+    return lambda x: x.roll(steps, -1).index_fill(-1, torch.tensor(min(steps, 0)), False)
+
+
+def team_dqn(**options):
+    return dqn(group=AGENTS, mask=None, **options)
+
+
+# The batch and the loss, the entry at fault, and the words for the cause.
+BUGS = {
+    "inverted action mask": (lambda s: (changed(taxi(s), LEGAL, invert), ppo()), LEGAL, "inverted"),
+    "inverted, in a replay sample of one-hot actions": (
+        lambda s: (one_hot(sample(changed(taxi(s), LEGAL, invert), 32)), None),
+        LEGAL,
+        "inverted",
+    ),
+    "inverted, for a team": (
+        lambda s: (changed(foraging(s), TEAM_LEGAL, invert), ppo(stock, AGENTS)),
+        TEAM_LEGAL,
+        "inverted",
+    ),
+    "additive action mask": (
+        lambda s: (changed(taxi(s), LEGAL, additive), None),
+        LEGAL,
+        "additive",
+    ),
+    "action mask stored a step early": (
+        lambda s: (copied(taxi(s), LEGAL, NEXT_LEGAL), ppo()),
+        LEGAL,
+        "previous step's mask, so the masks are a step off",
+    ),
+    "action mask stored a step late": (
+        lambda s: (changed(taxi(s), LEGAL, lambda x: x.roll(1, 0)), dqn()),
+        LEGAL,
+        "following step's mask, so the masks are a step off",
+    ),
+    "random warm-up frames": (
+        lambda s: (taxi(s, frames=50, init_random_frames=50), dqn()),
+        LEGAL,
+        "init_random_frames",
+    ),
+    "a policy without the mask": (
+        lambda s: (uniform(foraging(s), ("agents", "action"), 6), ppo(safe, AGENTS, False)),
+        TEAM_LEGAL,
+        "policy never got the mask",
+    ),
+    "Q-values without the mask": (
+        lambda s: (taxi(s), dqn(stock, mask=None)),
+        LEGAL,
+        "action_mask_key",
+    ),
+    "a misspelt action mask": (lambda s: (taxi(s), dqn(mask="legal")), LEGAL, "does not read it"),
+    "next mask copied": (
+        lambda s: (copied(taxi(s), NEXT_LEGAL, LEGAL), dqn()),
+        NEXT_LEGAL,
+        "copied",
+    ),
+    "next mask copied, in slices": (
+        lambda s: (slices(copied(foraging(s), ("next", TEAM_LEGAL), TEAM_LEGAL), 256), None),
+        ("next", *TEAM_LEGAL),
+        "copied",
+    ),
+    "next mask copied, in a replay sample": (
+        lambda s: (sample(copied(taxi(s), NEXT_LEGAL, LEGAL), 256), dqn()),
+        LEGAL,
+        "a copy of the current one",
+    ),
+    "the environment's mask is late": (lambda s: (taxi(s, late), ppo()), LEGAL, "a step late"),
+    "the environment's mask is stale": (lambda s: (taxi(s, now_and_then), None), LEGAL, "stale"),
+    "a mask set at reset": (lambda s: (padded(taxi(s, at_reset)), ppo()), LEGAL, "at reset only"),
+    "PettingZoo's mask after a truncation": (
+        lambda s: (doors(s), None),
+        ("next", "agent", LEGAL),
+        "PettingZoo wrapper.*multi-agent.md",
+    ),
+    "padding mask under another key": (
+        lambda s: (split_trajectories(taxi(s).exclude("collector")), ppo()),
+        "mask",
+        "does not read it.*loss_mask_key='mask'",
+    ),
+    "padding mask under a name that could mean either": (
+        lambda s: (padded(taxi(s)).rename_key_(MASK, "padding_mask"), ppo()),
+        "padding_mask",
+        "does not read it",
+    ),
+    "action mask under an unusual name": (
+        lambda s: (taxi(s).clone().rename_key_(LEGAL, "mask"), dqn(mask=None)),
+        "mask",
+        "does not read it.*action_mask_key",
+    ),
+    "padding under TorchRL's estimator": (
+        lambda s: (padded(taxi(s)), stock.GAE(gamma=0.9, lmbda=0.9, value_network=None)),
+        MASK,
+        "GAE does not read it",
+    ),
+    "padding mask dropped": (lambda s: (padded(taxi(s)).exclude(MASK), ppo()), MASK, "is missing"),
+    "padding mask dropped by a buffer": (
+        lambda s: (sample(padded(foraging(s)).exclude(MASK), 64), None),
+        MASK,
+        "is missing",
+    ),
+    "inverted padding mask": (
+        lambda s: (changed(padded(taxi(s)), MASK, invert), ppo()),
+        MASK,
+        "inverted",
+    ),
+    "inverted, with no padding": (
+        lambda s: (taxi(s).clone().set(MASK, torch.zeros(1000)), ppo()),
+        MASK,
+        "inverted",
+    ),
+    "padding mask a step late": (
+        lambda s: (changed(padded(taxi(s)), MASK, shift(1)), ppo()),
+        MASK,
+        "a step off",
+    ),
+    "padding mask a step early": (
+        lambda s: (changed(padded(taxi(s)), MASK, shift(-1)), ppo()),
+        MASK,
+        "a step early",
+    ),
+    "done as a padding mask": (lambda s: (inverse_of_done(taxi(s)), None), MASK, "a step early"),
+    "NaN in an observation": (
+        lambda s: (spoiled(foraging(s), ("agents", "observation"), (3, 7)), ppo(safe, AGENTS)),
+        ("agents", "observation"),
+        r"NaN or infinite at 2 positions, first at \[3, 7, 0\]",
+    ),
+    "NaN in a reward": (
+        lambda s: (spoiled(taxi(s), ("next", "reward"), 5), dqn()),
+        ("next", "reward"),
+        "NaN",
+    ),
+    "agents' mask not named": (lambda s: (zombies(s), team_dqn()), ALIVE, "does not read it"),
+    "agents' mask in place of the padding's": (
+        lambda s: (padded_with_ones(zombies(s)), team_dqn(loss_mask_key=ALIVE)),
+        MASK,
+        re.escape(f"loss_mask_key={[ALIVE, MASK]}"),
+    ),
+    "inverted agents' mask": (
+        lambda s: (changed(zombies(s), ALIVE, invert), team_dqn(loss_mask_key=ALIVE)),
+        ALIVE,
+        "inverted",
+    ),
+    "agents' mask a step late": (
+        lambda s: (changed(zombies(s), ALIVE, lambda x: x | x.roll(1, 0)), None),
+        ALIVE,
+        "a step off",
+    ),
+    "agents' mask a step early": (
+        lambda s: (copied(zombies(s), ALIVE, ("next", ALIVE)), None),
+        ALIVE,
+        "a step early",
+    ),
+    "a turn mask as a validity mask": (
+        lambda s: (board_game(s), ppo(safe, ("player_1",), loss_mask_key=("player_1", "mask"))),
+        ("player_1", "mask"),
+        "turn mask.*own_turns",
+    ),
+    "a team's reward after a death": (
+        lambda s: (team_reward(zombies(s)), ppo(safe, AGENTS, False, loss_mask_key=ALIVE)),
+        ("next", "reward"),
+        "cooperative=True",
+    ),
+    "equal rewards after a death": (
+        lambda s: (equal_rewards(zombies(s)), team_dqn(loss_mask_key=ALIVE)),
+        ("next", "agents", "reward"),
+        "cooperative=True",
+    ),
+    "two gammas": (
+        lambda s: (sample(safe.MultiStep(0.9, 3)(taxi(s)), 32), dqn(gamma=0.95)),
+        "gamma",
+        "used 0.9, but DQNLoss uses 0.95",
+    ),
+    "gamma left at its default": (
+        lambda s: (MultiStep(0.9, 3)(taxi(s).clone()), dqn(stock)),
+        "gamma",
+        "uses 0.99",
+    ),
+    "inverted token mask": (
+        lambda s: (changed(tokens(s), "mask", invert), safe.TokenPPOLoss()),
+        "mask",
+        "inverted",
+    ),
+    "token mask a step late": (
+        lambda s: (changed(tokens(s), "mask", shift(1)), None),
+        "mask",
+        "a step off",
+    ),
+    "token mask under another key": (
+        lambda s: (
+            copied(tokens(s), "mask", "attention_mask").set("response_mask", tokens(s)["mask"]),
+            safe.TokenPPOLoss(),
+        ),
+        "response_mask",
+        "does not read it",
+    ),
+    "ignored labels count": (
+        lambda s: (tokens(s).clone().set("labels", torch.full((64, 24), -100)), None),
+        "mask",
+        "negative",
+    ),
+    "NaN in a log-prob": (
+        lambda s: (spoiled(tokens(s), "old_log_prob", (2, 8)), safe.TokenPPOLoss()),
+        "old_log_prob",
+        "NaN or infinite at 1 token,",
+    ),
+}
+
+
+def is_named(report, key, cause):
+    named = [x for x in report.findings if x.key == key and re.search(cause, x.message)]
+    return bool(named) and len(report.findings) <= 3
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_bug_is_named_by_its_cause(name):
+    plant, key, cause = BUGS[name]
+    report = check_masks(*plant(0))
+    assert is_named(report, key, cause), report
+    assert len(str(report).splitlines()) <= 24

@@ -1,0 +1,134 @@
+"""Sound data gives no finding, in any layout, at any size, with anything in its padding."""
+
+import pytest
+import torch
+
+import torchrl_safe as safe
+from collected import (
+    ALIVE,
+    board_game,
+    dqn,
+    first_player,
+    foraging,
+    frozen_lake,
+    near_sighted_foraging,
+    padded,
+    ppo,
+    sample,
+    slices,
+    taxi,
+    tokens,
+    zombies,
+)
+from support import IS_OLD, MASK, NAN, stock
+from torchrl_safe.testing import check_masks
+
+AGENTS = ("agents",)
+SIZES = (1, 3, 8, 30, 100, 400, 1000)
+
+
+def hidden_taxi(seed):
+    """It sees only where it is, while its mask depends on the passenger too."""
+    batch = taxi(seed).clone()
+    for state in (batch, batch["next"]):
+        state["observation"] //= 20
+    return batch
+
+
+def blind_taxi(seed):
+    batch = taxi(seed).clone()
+    for state in (batch, batch["next"]):
+        state["observation"].zero_()
+    return batch
+
+
+TASKS = {
+    "Taxi": (taxi, ppo),
+    "Taxi, partly seen": (hidden_taxi, dqn),
+    "Taxi, unseen": (blind_taxi, dqn),
+    "Taxi in n steps": (lambda s: safe.MultiStep(0.9, 3)(hidden_taxi(s)), lambda: dqn(gamma=0.9)),
+    "FrozenLake": (frozen_lake, lambda: dqn(mask=None)),
+    "Foraging": (foraging, lambda: ppo(safe if IS_OLD else stock, AGENTS)),
+    "Foraging, partly seen": (near_sighted_foraging, lambda: ppo(safe, AGENTS)),
+    "tic-tac-toe": (board_game, lambda: None),
+    "tic-tac-toe, own turns": (first_player, lambda: ppo(safe, ("player_1",))),
+    "zombies": (zombies, lambda: dqn(safe, AGENTS, None, loss_mask_key=["auto", ALIVE])),
+}
+
+
+def window(rollout, size):
+    length = -(-size // rollout.shape[:-1].numel())
+    start = torch.randint(max(rollout.shape[-1] - length, 0) + 1, ())
+    return rollout[..., start : start + length]
+
+
+def real(rollout):
+    return rollout[rollout[MASK]] if MASK in rollout.keys(True) else rollout
+
+
+LAYOUTS = {
+    "rollout": window,
+    "padded episodes": lambda x, size: padded(window(real(x), size)),
+    "slices": lambda x, size: slices(real(x), size),
+    "slices, unmarked": lambda x, size: torch.cat(pieces(x, size)),
+    "shuffled": sample,
+    "shuffled with padding": lambda x, size: sample(padded(real(x)), size),
+}
+if not IS_OLD:
+    LAYOUTS["padded slices"] = lambda x, size: slices(real(x), size, pad_output=True)
+
+
+def pieces(rollout, size):
+    steps = rollout.flatten().exclude(("collector", "traj_ids"))
+    return [window(steps, 5) for _ in range(1 + min(size, 200) // 5)]
+
+
+FILLS = {
+    "as it is": lambda x: x,
+    "zeros": torch.zeros_like,
+    "poison": lambda x: torch.full_like(x, NAN if x.is_floating_point() else -100),
+    "noise": lambda x: torch.randint(3, x.shape).to(x.dtype),
+    "other steps": lambda x: x[torch.randperm(len(x))].flip(min(1, x.ndim - 1)),
+}
+
+
+def filled(batch, fill):
+    """Every entry but the masks themselves, wherever those say that nothing counts."""
+    batch = batch.clone()
+    for mask_key, home in ((ALIVE, "agents"), (MASK, None)):
+        keep = batch.get(mask_key, None)
+        for key, x in list(batch.items(True, True)) if keep is not None else ():
+            if key != mask_key and (home is None or home in key):
+                batch[key] = x.where(
+                    keep.reshape(keep.shape + (1,) * (x.ndim - keep.ndim)), fill(x)
+                )
+    return batch
+
+
+def sound_batches(task, seed):
+    """Each layout at each size. The fills, and a loss or none, take turns."""
+    rollout, loss = TASKS[task][0](seed), TASKS[task][1]()
+    torch.manual_seed(seed)
+    for layout, arrange in LAYOUTS.items():
+        for size in SIZES:
+            fill = list(FILLS)[torch.randint(len(FILLS), ())]
+            batch = filled(arrange(rollout, size), FILLS[fill])
+            yield f"{layout}, {size}, {fill}", batch, loss if torch.rand(()) < 0.7 else None
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_sound_steps(task):
+    for name, batch, loss in sound_batches(task, 0):
+        report = check_masks(batch, loss)
+        assert not report.findings, f"{name}\n{report}"
+
+
+@pytest.mark.parametrize("fill", FILLS)
+def test_sound_tokens(fill):
+    for seed, rows in enumerate(SIZES):
+        batch = tokens(seed, rows).clone()
+        for key in ("tokens", "old_log_prob"):
+            batch[key] = batch[key].where(batch["mask"], FILLS[fill](batch[key]))
+        by_token = batch.exclude("advantage").auto_batch_size_()
+        for data, loss in ((batch, safe.TokenPPOLoss()), (batch, None), (by_token, None)):
+            assert not check_masks(data, loss).findings

@@ -1,0 +1,118 @@
+"""The symptoms of a wrong padding, agent or token mask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...data._time import VALID
+from .batch import Batch, Part, per, quoted
+from .report import Finding, finding
+
+
+def validity_findings(batch: Batch) -> Iterator[Finding | None]:
+    if not batch.steps.counts.any():
+        yield keeps_nothing(batch)
+        return
+    for part in batch.parts:
+        if part.unit == "token":
+            yield padded_tokens(part)
+        elif part.masks or part is batch.steps:
+            yield blank(part) or after_the_end(part) or last_dropped(part)
+
+
+def keeps_nothing(batch: Batch) -> Finding | None:
+    steps = batch.steps
+    moves = steps.states[0] != steps.states[1]
+    if (steps.meets & moves).sum() < max(20, 2 / 3 * int(moves.sum())):
+        batch.unjudged.append("The data, since the masks keep none of it. Is one inverted?")
+        return None
+    mask = min(batch.masks_of("padding", "agents", "tokens"), key=lambda mask: mask.keep.sum())
+    text = "keeps nothing, and drops {}. It is inverted: True must mean 'counts'."
+    return finding(mask.key, steps, steps.meets & moves, text)
+
+
+def blank(part: Part) -> Finding | None:
+    """Zeros may be a real state, as in FrozenLake. Other steps then start or end there too."""
+    batch = part.batch
+    legal = [mask.key for mask in batch.masks_of("actions") if mask.key in part.entries]
+    seen = [key for key in batch.observations if key in part.entries]
+    stored = [key for key in part.entries if key[-1] in ("action", "reward")]
+
+    def is_zero(keys: list) -> Tensor:
+        found = torch.ones_like(part.counts)
+        for key in part.entries.keys() & keys:
+            found = found & ~per(part.entries[key], part.ndim).any(-1).bool()
+        return found
+
+    starts, ends = is_zero(seen + legal), is_zero([("next", *key) for key in seen + legal])
+    is_blank = starts & ends & is_zero(stored) & ~part.done
+    where, real = part.counts & is_blank, part.counts & ~is_blank
+    has_next = any(("next", *key) in part.entries for key in seen)
+    is_state = (real & (starts | (ends & part.goes_on & has_next))).any()
+    if not seen or is_state or is_blank.all() or where.sum() < (1 if legal and has_next else 3):
+        return None
+    if not part.masks:
+        text = (
+            "is missing, so blank padding counts at {}. Keep the mask "
+            'that split_trajectories(..., prefix="collector") writes, in a replay buffer too.'
+        )
+        return finding(VALID, part, where, text)
+    return _wrongly_kept(part, where, "blank padding", is_inverted=not real.any())
+
+
+def after_the_end(part: Part) -> Finding | None:
+    """Some data sets copy the next flags to the root, where they then say nothing."""
+    was_done = part.flag("done")
+    where = part.counts & was_done & part.done
+    if where.sum() < 3 or not (part.real & part.done & ~was_done).any():
+        return None
+    if not part.masks:
+        text = "is missing, so ended episodes count at {}. Set it to the inverse of 'done'."
+        return finding(VALID, part, where, text)
+    is_inverted = torch.equal(where, part.counts)
+    return _wrongly_kept(part, where, "a state that is already done", is_inverted)
+
+
+def padded_tokens(part: Part) -> Finding | None:
+    if not part.masks:
+        return None
+    for key, x in part.entries.items():
+        if x.shape != part.counts.shape:
+            continue
+        if key[-1].endswith("attention_mask") and (where := part.counts & (x == 0)).any():
+            what = f"what {quoted(key)} calls padding"
+        elif key[-1] in ("tokens", "labels") and (where := part.counts & (x < 0)).any():
+            what = f"a negative id of {quoted(key)}"
+        else:
+            continue
+        is_inverted = bool(where.sum() == (x <= 0).sum() > 3) and not part.counts.all()
+        return _wrongly_kept(part, where, what, is_inverted, is_certain=True)
+    return None
+
+
+def _wrongly_kept(
+    part: Part, where: Tensor, what: str, is_inverted: bool, is_certain: bool = False
+) -> Finding:
+    cause = (
+        "It is inverted: True must mean 'counts'."
+        if is_inverted
+        else "It is a step off, or out of date. Pad and shift it together with the data."
+    )
+    return finding(part.masks[0].key, part, where, f"keeps {what} at {{}}. {cause}", is_certain)
+
+
+def last_dropped(part: Part) -> Finding | None:
+    """Padding may hold anything, but seldom just the step that ends the episode."""
+    for mask in part.masks:
+        edges = part.counts & part.following(part.real & ~mask.keep)
+        dropped = edges & ~part.done & part.meets & part.following(part.done)
+        if part.neighbours.any() and dropped.sum() >= max(3, 0.75 * int(edges.sum())):
+            text = (
+                "drops the last step of an episode or a life at {}. It is a step early, as "
+                "the inverse of ('next', 'done') is. Keep each step in which an action was taken."
+            )
+            return finding(mask.key, part, dropped.roll(1, part.batch.time), text)
+    return None
