@@ -282,6 +282,14 @@ BUGS = {
         "mask",
         "a step off",
     ),
+    "token mask a step late, in a batch of tokens": (
+        lambda s: (
+            changed(tokens(s), "mask", shift(1)).exclude("advantage").auto_batch_size_(),
+            None,
+        ),
+        "mask",
+        "a step off",
+    ),
     "token mask under another key": (
         lambda s: (
             copied(tokens(s), "mask", "attention_mask").set("response_mask", tokens(s)["mask"]),

@@ -4,8 +4,10 @@ import copy
 import functools
 import pickle
 import random
+import re
 import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,19 @@ from tensordict import TensorDict, lazy_stack, tensorclass
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchrl_safe as safe
-from collected import ALIVE, board_game, doors, dqn, foraging, padded, ppo, sample, taxi, zombies
+from collected import (
+    ALIVE,
+    board_game,
+    doors,
+    dqn,
+    foraging,
+    padded,
+    ppo,
+    sample,
+    taxi,
+    tokens,
+    zombies,
+)
 from support import MASK, NAN, mlp, reads, sampler, stock
 from torchrl_safe.testing import MaskReport, check_masks
 
@@ -165,6 +179,8 @@ def ragged_class():
         (lambda: sample(taxi(), 200), None, "too few steps are in order"),
         (lambda: safe.MultiStep(0.9, 2)(taxi()).exclude("gamma"), dqn, "'gamma' entry"),
         (lambda: padded(taxi()), lambda: safe.masked(len), "len does not say"),
+        (lambda: taxi()[:8], None, "few observations repeat"),
+        (lambda: tokens().exclude("attention_mask"), None, "no 'attention_mask' fits"),
         (ragged, ppo, "'mask', which is not one dense tensor"),
         (ragged_class, None, "steps"),
     ],
@@ -252,3 +268,10 @@ def test_the_work_is_linear_in_a_batch_of_images():
     assert large.elements < 4.1 * small.elements
     assert large.operations < 2 * small.operations
     assert large.largest < 1000 * 64 * 64
+
+
+def test_the_manual_shows_what_its_code_prints(capsys):
+    page = (Path(__file__).parents[2] / "docs/check-masks.md").read_text("utf-8")
+    code, shown = re.findall(r"```\w+\n(.*?)```", page, re.S)[:2]
+    exec(code, {})
+    assert re.sub(r"\d+", "0", shown) in re.sub(r"\d+", "0", capsys.readouterr().out)

@@ -119,6 +119,8 @@ def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | 
     """An observation may hide what the mask depends on, so a delay must also explain the masks."""
     (before, after), goes_on = part.states, part.goes_on
     clashing = _with_several(after[goes_on], later[goes_on])
+    if _repeated(after[goes_on]) < 10:
+        part.batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: few observations repeat.")
     if len(clashing.unique()) < 5:
         return None
     for cause, states, among in (
@@ -129,8 +131,7 @@ def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | 
             goes_on & (now != later),
         ),
     ):
-        repeated = (states[among].unique(return_counts=True)[1] > 1).sum()
-        is_telling = repeated >= 10 and len(later[among].unique()) >= 3
+        is_telling = _repeated(states[among]) >= 10 and len(later[among].unique()) >= 3
         if is_telling and not len(_with_several(states[among], later[among])):
             text = f"varies for one observation at {{}}. {cause}. Compute it after each step."
             return finding(mask.key, part, goes_on & torch.isin(after, clashing), text)
@@ -139,6 +140,10 @@ def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | 
         "mask depends on something that the observation leaves out."
     )
     return None
+
+
+def _repeated(states: Tensor) -> int:
+    return int((states.unique(return_counts=True)[1] > 1).sum())
 
 
 def _with_several(states: Tensor, masks: Tensor) -> Tensor:
@@ -157,6 +162,6 @@ def filled_in(mask: FoundMask, part: Part, later: Tensor) -> Finding | None:
     text = (
         "allows every action after each truncation, and seldom elsewhere: at {}. A wrapper filled "
         "it in, as TorchRL's PettingZoo wrapper does, so Q-learning and SAC bootstrap from illegal "
-        "actions. Store the last state's own mask: docs/multi-agent.md shows how."
+        "actions. Store the last state's own mask: docs/multi-agent.md has a wrapper for that."
     )
     return finding(("next", *mask.key), part, cut, text)

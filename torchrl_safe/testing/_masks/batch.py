@@ -91,7 +91,8 @@ class Batch:
             is_agents = bool(re.search("alive|agent", name))
         while x.ndim > self.depths[key] and x.shape[-1] == 1:
             x = x.squeeze(-1)
-        if x.ndim == self.ndim:
+        tokens = self.entries.get(readers.key("tokens"))
+        if x.ndim == self.ndim and x.shape != getattr(tokens, "shape", None):
             return FoundMask(key, "padding", x != 0)
         if "tokens" in readers.keys or any("tokens" in each for each in self.entries):
             return FoundMask(key, "tokens", x != 0)

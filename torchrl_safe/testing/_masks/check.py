@@ -217,7 +217,7 @@ def _row(batch: Batch, mask: FoundMask) -> tuple[str, str, str, str]:
     part = batch.part_of(mask.key)
     among = part.counts if mask.kind in ("actions", "other") else part.real
     kept = per(mask.keep, part.ndim)[among]
-    reader = batch.readers.of(mask.key) or ("nothing" if batch.readers.is_known else "?")
+    reader = batch.readers.of(mask.key) or ("nothing" if batch.readers.is_known else "unknown")
     return quoted(mask.key), mask.kind, f"{kept.sum() / max(kept.numel(), 1):.1%}", reader
 
 

@@ -14,7 +14,7 @@ from .batch import Part, quoted
 
 _MOST_ROWS, _MOST_STEPS = 48, 256
 _COLOURS = {"masked": "#e4e4e4", "some agents masked": "#c3dcf0", "counts": "#7fb2dc"}
-_MARKERS = {"episode's end": ("|", "black"), "death": ("x", "black"), "finding": (".", "#d62718")}
+_MARKERS = {"episode's end": ("|", "black"), "death": ("x", "black"), "finding": ("o", "#d62718")}
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,9 @@ class MaskReport:
         legend = [patches.Patch(color=colour, label=name) for name, colour in _COLOURS.items()]
         for name, (marker, colour) in _MARKERS.items():
             y, x = shown[name].nonzero().T
-            legend.append(axes.scatter(x + left, y + top, c=colour, marker=marker, label=name))
-        axes.legend(handles=legend, loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
+            legend.append(axes.scatter(x + left, y + top, 24, colour, marker=marker, label=name))
+        above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
+        axes.legend(handles=legend, ncols=6, columnspacing=1, handletextpad=0.3, **above)
         axes.set(xlabel="time", ylabel="row")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))

@@ -77,19 +77,20 @@ def after_the_end(part: Part) -> Finding | None:
 
 
 def padded_tokens(part: Part) -> Finding | None:
-    if not part.masks:
-        return None
-    for key, x in part.entries.items():
-        if x.shape != part.counts.shape:
-            continue
-        if key[-1].endswith("attention_mask") and (where := part.counts & (x == 0)).any():
-            what = f"what {quoted(key)} calls padding"
-        elif key[-1] in ("tokens", "labels") and (where := part.counts & (x < 0)).any():
-            what = f"a negative id of {quoted(key)}"
-        else:
-            continue
-        is_inverted = bool(where.sum() == (x <= 0).sum() > 3) and not part.counts.all()
-        return _wrongly_kept(part, where, what, is_inverted, is_certain=True)
+    alike = {key: x for key, x in part.entries.items() if x.shape == part.counts.shape}
+    attention = {key: x == 0 for key, x in alike.items() if key[-1].endswith("attention_mask")}
+    if not attention:
+        part.batch.unjudged.append("Whether padding counts: no 'attention_mask' fits the tokens.")
+    ids = {key: x < 0 for key, x in alike.items() if key[-1] in ("tokens", "labels")}
+    for key, is_padding in (attention | ids).items():
+        if (where := part.counts & is_padding).any():
+            what = (
+                f"a negative id of {quoted(key)}"
+                if key in ids
+                else f"what {quoted(key)} calls padding"
+            )
+            is_inverted = bool(where.sum() == is_padding.sum() > 3) and not part.counts.all()
+            return _wrongly_kept(part, where, what, is_inverted, is_certain=True)
     return None
 
 
