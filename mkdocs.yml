@@ -4,6 +4,7 @@ validation:
 nav:
   - The guarantee: index.md
   - Tutorial: tutorial.md
+  - Check your masks: check-masks.md
   - Tasks:
       - Moving from TorchRL: from-torchrl.md
       - TorchRL's trainers: trainers.md
