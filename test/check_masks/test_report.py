@@ -181,6 +181,11 @@ def ragged_class():
         (lambda: padded(taxi()), lambda: safe.masked(len), "len does not say"),
         (lambda: taxi()[:8], None, "few observations repeat"),
         (lambda: tokens().exclude("attention_mask"), None, "no 'attention_mask' fits"),
+        (
+            lambda: taxi().clone().set("legal_actions", torch.arange(3).expand(1000, 3)),
+            None,
+            "indices",
+        ),
         (ragged, ppo, "'mask', which is not one dense tensor"),
         (ragged_class, None, "steps"),
     ],

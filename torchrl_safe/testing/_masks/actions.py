@@ -16,6 +16,12 @@ def action_findings(batch: Batch) -> Iterator[Finding | None]:
     """A fault that shows an earlier symptom often shows the later ones too."""
     for mask in batch.masks_of("actions"):
         part, found = batch.part_of(mask.key), None
+        if (
+            mask.key not in batch.readers.choices
+            and (part.entries[mask.key][part.counts] > 1).any()
+        ):
+            batch.unjudged.append(f"{quoted(mask.key)}, which may list indices: it exceeds 1.")
+            continue
         later = part.entries.get(("next", *mask.key))
         if later is not None and later.shape == mask.keep.shape:
             yield filled_in(mask, part, later != 0)
@@ -123,13 +129,10 @@ def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | 
         part.batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: few observations repeat.")
     if len(clashing.unique()) < 5:
         return None
+    is_fresh = goes_on & (now != later)
     for cause, states, among in (
         ("The previous observation decides it, so it is a step late", before, goes_on),
-        (
-            "It is right only when it has just changed, so it is stale",
-            after,
-            goes_on & (now != later),
-        ),
+        ("It is right only when it has just changed, so it is stale", after, is_fresh),
     ):
         is_telling = _repeated(states[among]) >= 10 and len(later[among].unique()) >= 3
         if is_telling and not len(_with_several(states[among], later[among])):

@@ -106,9 +106,7 @@ def _counted_by_loss(batch: Batch, ndim: int) -> Tensor:
 def not_finite(batch: Batch) -> Iterator[Finding]:
     """One finding for all entries, since a NaN spreads from one to the next."""
     if "mask" not in batch.readers.keys and ("tokens", "full") in batch.entries:
-        batch.unjudged.append(
-            "NaN, since the language model's wrapper picks the tokens that count."
-        )
+        batch.unjudged.append("NaN, since the model's wrapper picks the tokens that count.")
         return
     states = [*batch.observations, *[("next", *key) for key in batch.observations]]
     results = [key for key in batch.entries if _TRAINED_ON.search("/".join(key))]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ...data._keys import Key
 from ...data._time import VALID
 from .batch import Batch, Part, per, quoted
 from .report import Finding, finding
@@ -41,7 +42,7 @@ def blank(part: Part) -> Finding | None:
     seen = [key for key in batch.observations if key in part.entries]
     stored = [key for key in part.entries if key[-1] in ("action", "reward")]
 
-    def is_zero(keys: list) -> Tensor:
+    def is_zero(keys: list[Key]) -> Tensor:
         found = torch.ones_like(part.counts)
         for key in part.entries.keys() & keys:
             found = found & ~per(part.entries[key], part.ndim).any(-1).bool()
@@ -84,11 +85,7 @@ def padded_tokens(part: Part) -> Finding | None:
     ids = {key: x < 0 for key, x in alike.items() if key[-1] in ("tokens", "labels")}
     for key, is_padding in (attention | ids).items():
         if (where := part.counts & is_padding).any():
-            what = (
-                f"a negative id of {quoted(key)}"
-                if key in ids
-                else f"what {quoted(key)} calls padding"
-            )
+            what = f"{'a negative id' if key in ids else 'padding'} of {quoted(key)}"
             is_inverted = bool(where.sum() == is_padding.sum() > 3) and not part.counts.all()
             return _wrongly_kept(part, where, what, is_inverted, is_certain=True)
     return None
