@@ -11,7 +11,8 @@ from torchrl.modules import QValueModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ...data._keys import Key, listed, path
-from ...objectives._shared.mask_options import AUTO_KEYS, MaskOptions
+from ...data._time import AUTO_MASKS
+from ...objectives._shared.mask_options import MaskOptions
 from .._reach import networks_in
 
 
@@ -80,7 +81,7 @@ class Readers:
         if self.is_ours:
             return named + self.loss._mask_keys(batch)
         key = getattr(self.loss, "loss_mask_key", None) if self.is_known else None
-        usual = [key for key in AUTO_KEYS if key in batch.keys(True)]
+        usual = [key for key in AUTO_MASKS if key in batch.keys(True)]
         return named + (usual if key == "auto" else listed(key))
 
     def _note_choice(self, network: Any) -> None:
