@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from strategies import masked_data
 from support import NAN, close
-from torchrl_safe import aggregate, token_gae
+from torchrl_safe import aggregate, sequence_mean, token_gae
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -135,3 +135,28 @@ def test_bad_arguments_of_token_gae(change):
     arguments = {k: torch.zeros(v) if isinstance(v, tuple) else v for k, v in arguments.items()}
     with pytest.raises(ValueError, match=f"`{next(iter(change))}`"):
         token_gae(**arguments)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_each_token_gets_its_sequences_mean(is_packed):
+    x = torch.tensor([[1, NAN, 3, 8, 2], [NAN] * 5], requires_grad=True)
+    mask = torch.tensor([[1, 0, 3, 1, 1], [0] * 5]) / 2
+    ids = torch.tensor([[4, 9, 4, 5, 5], [0] * 5]) if is_packed else None
+    found = sequence_mean(x, mask, segment_ids=ids)
+    first, second = (2.5, 5) if is_packed else (20 / 6, 20 / 6)
+    close(found, [[first, 0, first, second, second], [0] * 5])
+    found.sum().backward()
+    close(x.grad, [[0.5, 0, 1.5, 1, 1] if is_packed else [4 / 6, 0, 2, 4 / 6, 4 / 6], [0] * 5])
+
+
+def test_a_sequence_mean_under_no_mask_or_one_for_each_row():
+    x = torch.tensor([[1, 3], [5, 9]], dtype=torch.bfloat16)
+    torch.testing.assert_close(sequence_mean(x, None), torch.tensor([[2.0, 2], [7, 7]]))
+    close(sequence_mean(x, torch.tensor([[False], [True]])), [[0, 0], [7, 7]])
+    with pytest.raises(ValueError, match="`segment_ids` has shape"):
+        sequence_mean(x, None, segment_ids=torch.arange(2))
+
+
+def test_a_weight_for_a_whole_row_cancels_in_a_sequence_mean():
+    loss, weight = torch.tensor([[1.0, 1], [3, 3]]), torch.tensor([[9.0], [1]])
+    assert aggregate(loss, weight, "sequence_mean") == 2

@@ -2,9 +2,10 @@
 
 from ._actions import masked_logsumexp, masked_max, masked_softmax
 from ._advantages import group_advantages
-from ._aggregate import aggregate
+from ._aggregate import aggregate, sequence_mean
 from ._kl import approx_kl
 from ._statistics import masked_mean, masked_normalize, masked_sum, masked_var
+from ._token_divergence import token_divergence_from_hidden
 from ._token_gae import token_gae
 from ._tokens import token_log_probs, token_log_probs_from_hidden
 
@@ -19,6 +20,8 @@ __all__ = [
     "masked_softmax",
     "masked_sum",
     "masked_var",
+    "sequence_mean",
+    "token_divergence_from_hidden",
     "token_gae",
     "token_log_probs",
     "token_log_probs_from_hidden",

@@ -1,4 +1,4 @@
-"""From a loss for each token to one number."""
+"""From a value for each token to one for each sequence, or to one number."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import assert_async, check_choice, check_non_negative
 from ._distributed import Group
 from ._mask import Mask, divide_or_zero
-from ._sequences import Sequences
+from ._sequences import Sequences, counted_positions
 
 MODES = ("token_mean", "sequence_mean", "sequence_sum")
 
@@ -27,7 +27,8 @@ def aggregate(
     Args:
         loss: The last dimension runs along a sequence.
         mask: Broadcasts to `loss`, so one for whole rows is `[..., 1]`. Non-zero counts, and a
-            float is also a weight.
+            float is also a weight. Under `"sequence_mean"`, a weight for a whole row cancels:
+            multiply `loss` by it, or give `TokenPPOLoss` an `objective_weight`.
         mode: `"token_mean"` averages over all tokens (DAPO, Yu et al. 2025). `"sequence_mean"`
             averages within each sequence (GRPO, Shao et al. 2024) and `"sequence_sum"` sums
             within each; both then average over the sequences that have a token.
@@ -40,6 +41,16 @@ def aggregate(
     check_choice("mode", mode, MODES)
     tokens = Mask.parse(mask, loss, "loss", group)
     return aggregate_under(Sequences.parse(tokens, segment_ids, loss), loss, mode, normalizer)
+
+
+def sequence_mean(x: Tensor, mask: Tensor | None, *, segment_ids: Tensor | None = None) -> Tensor:
+    """Give each token the mean of `[..., tokens]` values over its sequence, and 0 where masked.
+
+    `mask` and `segment_ids` are as in `aggregate`.
+    """
+    tokens = Mask.parse(mask, x, "x")
+    means = Sequences.parse(tokens, segment_ids, x).mean(x)
+    return torch.where(counted_positions(tokens, x), means, 0)
 
 
 def aggregate_under(

@@ -1,6 +1,7 @@
 """An output layer and its softmax, forward and backward, one tile of logits at a time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,17 +56,63 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch
     return total.add_(_product(left, right, dtype))
 
 
-def _logits(
-    product: Tensor, bias: Tensor | None, softcap: float | None
-) -> tuple[Tensor, Tensor | None]:
-    """A tile's logits, and the tanh that capped them."""
-    tile = product if bias is None else widen(product).add_(bias)
-    if softcap is None:
-        return tile, None
-    tanh = widen(tile).div_(softcap).tanh_()
-    if bias is None:
-        return softcap * tanh, tanh
-    return (softcap * tanh).masked_fill_(bias.isneginf(), -math.inf), tanh
+class Head:
+    """An output layer and its `[tokens, features]` input."""
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        softcap: float | None,
+        compute_dtype: torch.dtype | None,
+    ) -> None:
+        self._factor, self._result = _dtypes(hidden, weight, compute_dtype)
+        self._inputs, self._weight = hidden.to(self._factor), weight
+        self._bias, self._softcap = bias, softcap
+
+    def logits(self, span: slice, words: slice) -> Tensor:
+        """A tile, which the caller may overwrite."""
+        return self._capped(span, words, self._weight[words].to(self._factor))[0]
+
+    def backward(
+        self,
+        tiles: tuple[list[slice], list[slice]],
+        d_logits: Callable[[Tensor, slice, slice], Tensor],
+        gradients: list[Tensor],
+    ) -> list[Tensor]:
+        """Fill in `blank_gradients`, given the gradient of each tile from its logits and place."""
+        (token_spans, word_spans), (d_hidden, d_weight, d_bias) = tiles, gradients
+        # Words outermost: a half-precision weight's gradient is summed in float32, slice by slice.
+        for words in word_spans:
+            weight, d_words = self._weight[words].to(self._factor), None
+            for span in token_spans:
+                tile, tanh = self._capped(span, words, weight)
+                grad = d_logits(tile, span, words)
+                if tanh is not None:
+                    grad *= 1 - tanh.square_()
+                if d_bias.numel():
+                    d_bias[words] += grad.sum(0)
+                grad = grad.to(self._factor)
+                if d_hidden.numel():
+                    _add_product(d_hidden[span], grad, weight, self._result)
+                if d_weight.numel():
+                    d_words = _add_product(d_words, grad.T, self._inputs[span], self._result)
+            if d_weight.numel():
+                d_weight[words] = 0 if d_words is None else d_words
+        return gradients
+
+    def _capped(self, span: slice, words: slice, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A tile's logits, and the tanh that capped them."""
+        tile = _product(self._inputs[span], weight.T, self._result)
+        if self._bias is not None:
+            tile = widen(tile).add_(self._bias[words])
+        if self._softcap is None:
+            return tile, None
+        tanh = widen(tile).div_(self._softcap).tanh_()
+        if self._bias is None:
+            return self._softcap * tanh, tanh
+        return (self._softcap * tanh).masked_fill_(self._bias[words].isneginf(), -math.inf), tanh
 
 
 def _locate(ids: Tensor, words: slice, width: int) -> tuple[Tensor, Tensor]:
@@ -75,21 +122,23 @@ def _locate(ids: Tensor, words: slice, width: int) -> tuple[Tensor, Tensor]:
     return column, column == offset
 
 
-def _tile_spans(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
+def tile_spans(
+    hidden: Tensor, weight: Tensor, gpu_logits: int = GPU_LOGITS
+) -> tuple[list[slice], list[slice]]:
     tokens, words = _CPU_TOKENS, _CPU_WORDS
     if not hidden.is_cpu:
         # The gradient of a tile's weights is a temporary too, with a row for each feature.
         rows = max(min(len(hidden), _GPU_TOKENS), hidden.shape[1], 1)
         # Tensor cores want rows of the tile that start at a round address.
-        tokens, words = _GPU_TOKENS, math.ceil(GPU_LOGITS / rows / 128) * 128
+        tokens, words = _GPU_TOKENS, math.ceil(gpu_logits / rows / 128) * 128
     return spans(len(hidden), tokens), spans(len(weight), words)
 
 
-def _blank_summary(hidden: Tensor, *arguments: Any) -> Tensor:
+def blank_summary(hidden: Tensor, *arguments: Any) -> Tensor:
     return hidden.new_empty(4, hidden.shape[0], 1, dtype=_wide(arguments[-1] or hidden.dtype))
 
 
-@opaque(_blank_summary)
+@opaque(blank_summary)
 def head_summary(
     hidden: Tensor,
     weight: Tensor,
@@ -101,23 +150,22 @@ def head_summary(
     compute_dtype: torch.dtype | None,
 ) -> Tensor:
     """The `Summary` of each row and then its token's logit, stacked."""
-    factor, result = _dtypes(hidden, weight, compute_dtype)
-    summary = _blank_summary(hidden, compute_dtype)
-    token_spans, word_spans = _tile_spans(hidden, weight)
+    head = Head(hidden, weight, bias, softcap, compute_dtype)
+    summary = blank_summary(hidden, compute_dtype)
+    token_spans, word_spans = tile_spans(hidden, weight)
     for span in token_spans:
-        inputs, picked, tiles = hidden[span].to(factor), summary[-1, span], []
+        picked, tiles = summary[-1, span], []
         for words in word_spans:
-            head, offset = weight[words].to(factor), None if bias is None else bias[words]
-            tile, _ = _logits(_product(inputs, head.T, result), offset, softcap)
-            column, inside = _locate(ids[span], words, len(head))
+            tile = head.logits(span, words)
+            column, inside = _locate(ids[span], words, tile.shape[1])
             picked = torch.where(inside, tile.gather(-1, column), picked)
             tiles.append(summarize(tile, divisor, with_entropy))
         summary[:, span] = torch.stack([*merge(tiles, divisor), picked])
     return summary
 
 
-def _blank_gradients(
-    hidden: Tensor, weight: Tensor, bias: Any, ids: Any, slope: Tensor, needs: list[bool], *_: Any
+def blank_gradients(
+    needs: list[bool], slope: Tensor, hidden: Tensor, weight: Tensor, *_: Any
 ) -> list[Tensor]:
     """For `hidden`, `weight` and `bias`; with no entries where `needs` is False."""
     return [
@@ -127,42 +175,27 @@ def _blank_gradients(
     ]
 
 
-@opaque(_blank_gradients)
+@opaque(blank_gradients)
 def head_gradients(
+    needs: list[bool],
+    slope: Tensor,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     ids: Tensor,
-    slope: Tensor,
-    needs: list[bool],
     divisor: float,
     with_entropy: bool,
     softcap: float | None,
     compute_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """From a stacked `Slope`. The masked rows of `hidden` must be finite."""
-    factor, result = _dtypes(hidden, weight, compute_dtype)
-    d_hidden, d_weight, d_bias = _blank_gradients(hidden, weight, bias, ids, slope, needs)
-    inputs, (token_spans, word_spans) = hidden.to(factor), _tile_spans(hidden, weight)
-    # Words outermost: a half-precision weight's gradient is summed in float32, slice by slice.
-    for words in word_spans:
-        head, offset = weight[words].to(factor), None if bias is None else bias[words]
-        d_head = None
-        for span in token_spans:
-            tile, tanh = _logits(_product(inputs[span], head.T, result), offset, softcap)
-            part = Slope(*slope[:, span])
-            grad = part.dense(tile, divisor, with_entropy)
-            column, inside = _locate(ids[span], words, len(head))
-            grad.scatter_add_(-1, column, torch.where(inside, part.pick, 0))
-            if tanh is not None:
-                grad *= 1 - tanh.square_()
-            if needs[2]:
-                d_bias[words] += grad.sum(0)
-            grad = grad.to(factor)
-            if needs[0]:
-                _add_product(d_hidden[span], grad, head, result)
-            if needs[1]:
-                d_head = _add_product(d_head, grad.T, inputs[span], result)
-        if needs[1]:
-            d_weight[words] = 0 if d_head is None else d_head
-    return [d_hidden, d_weight, d_bias]
+
+    def d_logits(tile: Tensor, span: slice, words: slice) -> Tensor:
+        part = Slope(*slope[:, span])
+        column, inside = _locate(ids[span], words, tile.shape[1])
+        grad = part.dense(tile, divisor, with_entropy)
+        return grad.scatter_add_(-1, column, torch.where(inside, part.pick, 0))
+
+    head = Head(hidden, weight, bias, softcap, compute_dtype)
+    gradients = blank_gradients(needs, slope, hidden, weight)
+    return head.backward(tile_spans(hidden, weight), d_logits, gradients)

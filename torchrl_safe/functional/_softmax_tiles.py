@@ -48,7 +48,7 @@ def _exponents(logits: Tensor, top: Tensor, divisor: float) -> Tensor:
     return logits - top if scale == 1 else (logits - top).mul_(scale)
 
 
-def _terms(logits: Tensor, top: Tensor, divisor: float) -> Tensor:
+def exp_below(logits: Tensor, top: Tensor, divisor: float = 1) -> Tensor:
     exponents = _exponents(logits, top, divisor)
     return exponents.exp2_() if logits.is_cpu else exponents.exp_()
 
@@ -59,7 +59,7 @@ def _terms_and_exponents(logits: Tensor, top: Tensor, divisor: float) -> tuple[T
     return exponents.exp2() if logits.is_cpu else exponents.exp(), exponents
 
 
-def _finite(top: Tensor) -> Tensor:
+def finite_top(top: Tensor) -> Tensor:
     """A finite top gives a row of -inf no mass, in place of NaN."""
     top = widen(top)
     return top.clamp_min(torch.finfo(top.dtype).min)
@@ -71,9 +71,9 @@ def summarize(logits: Tensor, divisor: float, with_entropy: bool) -> Summary:
         logits = widen(logits)  # a GPU casts as it reads
     elif divisor == 1 and not with_entropy:
         return _summarize_fused(logits)
-    top = _finite(logits.amax(-1, True))
+    top = finite_top(logits.amax(-1, True))
     if not with_entropy:
-        return Summary(top, _terms(logits, top, divisor).sum(-1, True), torch.zeros_like(top))
+        return Summary(top, exp_below(logits, top, divisor).sum(-1, True), torch.zeros_like(top))
     terms, exponents = _terms_and_exponents(logits, top, divisor)
     mass = terms.sum(-1, True)
     return Summary(top, mass, terms.mul_(exponents).sum(-1, True) * _unit(logits))
@@ -83,7 +83,7 @@ def _summarize_fused(logits: Tensor) -> Summary:
     """The top's log-prob is `-log(mass)`, and `log_softmax` finds it in one kernel."""
     top, place = logits.max(-1, True)
     mass = widen(logits).log_softmax(-1).gather(-1, place).neg().exp()
-    return Summary(_finite(top), mass.masked_fill(top.isneginf(), 0), torch.zeros_like(mass))
+    return Summary(finite_top(top), mass.masked_fill(top.isneginf(), 0), torch.zeros_like(mass))
 
 
 def merge(tiles: Sequence[Summary], divisor: float) -> Summary:
@@ -114,6 +114,6 @@ class Slope(NamedTuple):
     def dense(self, logits: Tensor, divisor: float, with_entropy: bool) -> Tensor:
         """The gradient of a tile, without the part at the token. A masked row's NaN stays."""
         if not with_entropy:
-            return _terms(logits, self.top, divisor).mul_(self.base)
+            return exp_below(logits, self.top, divisor).mul_(self.base)
         terms, exponents = _terms_and_exponents(logits, self.top, divisor)
         return terms.mul_(exponents.mul_(self.tilt).add_(self.base))

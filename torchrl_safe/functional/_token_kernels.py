@@ -65,13 +65,17 @@ class _Final(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
         raise RuntimeError(
-            "Token log-probs can be differentiated once, but a second derivative was asked for. "
-            "For that, take `MaskedCategorical(logits).log_prob(tokens)` on the whole logits."
+            "Token log-probs and divergences can be differentiated once, but a second derivative "
+            "was asked for. For that, use `MaskedCategorical` on the whole logits."
         )
 
 
 def _final(gradient: Tensor, *sources: Tensor | None) -> Tensor:
     return _Final.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
+
+
+def finals(grads: list[Tensor], needs: list[bool], *sources: Tensor | None) -> list[Any]:
+    return [_final(x, *sources) if need else None for x, need in zip(grads, needs, strict=True)]
 
 
 class FromLogits(torch.autograd.Function):
@@ -144,10 +148,7 @@ class FromHidden(torch.autograd.Function):
         with torch.no_grad():
             slope = Slope.of(Summary(*rows), live, d_log_prob, d_entropy, ctx.options.divisor)
             grads = head_gradients(
-                hidden, weight, bias, ids, torch.stack(slope), needs, *ctx.options
+                needs, torch.stack(slope), hidden, weight, bias, ids, *ctx.options
             )
-        sources = hidden, weight, bias, d_log_prob, d_entropy
-        grads = [
-            _final(x, *sources) if need else None for x, need in zip(grads, needs, strict=True)
-        ]
+        grads = finals(grads, needs, hidden, weight, bias, d_log_prob, d_entropy)
         return *grads, None, None, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -55,7 +56,7 @@ def token_log_probs(
         with_entropy: Return `(log_probs, entropy)`.
     """
     check_aligned("logits", logits, tokens)
-    _check_devices("logits", logits, tokens=tokens)
+    check_devices("logits", logits, tokens=tokens)
     size = logits.shape[-1]
     live, ids = _read_tokens(tokens, mask, size)
     divisor = temperature_divisor(temperature)
@@ -95,21 +96,31 @@ def token_log_probs_from_hidden(
             on tensor cores. The softmax and the results are never below float32.
     """
     check_aligned("hidden", hidden, tokens)
-    _check_head(weight, bias, hidden.shape[-1])
-    _check_devices("hidden", hidden, weight=weight, bias=bias, tokens=tokens)
-    _check_options(softcap, compute_dtype)
+    check_head(hidden, weight, bias, softcap, compute_dtype)
+    check_devices("hidden", hidden, tokens=tokens)
     options = HeadOptions(temperature_divisor(temperature), with_entropy, softcap, compute_dtype)
-    size = weight.shape[0]
-    live, ids = (x.reshape(-1, 1) for x in _read_tokens(tokens, mask, size))
-    rows = hidden.reshape(live.shape[0], hidden.shape[-1])
-    if mask is None or _needs_static_shapes(live):
-        results = FromHidden.apply(Mask(live).clear(rows), weight, bias, ids, live, options)[:2]
-    else:
-        kept = live.squeeze(-1).nonzero().squeeze(-1)
-        rows, kept_ids, kept_live = (x.index_select(0, kept) for x in (rows, ids, live))
-        packed = FromHidden.apply(rows, weight, bias, kept_ids, kept_live, options)[:2]
-        results = [x.new_zeros(live.shape).index_copy(0, kept, x) for x in packed]
-    return _finish([x.view(*tokens.shape, 1) for x in results], size, with_entropy)
+    live, ids = _read_tokens(tokens, mask, weight.shape[0])
+
+    def score(live: Tensor, rows: Tensor, ids: Tensor) -> Sequence[Tensor]:
+        return FromHidden.apply(rows, weight, bias, ids, live, options)[:2]
+
+    results = on_live_rows(score, live, hidden, ids, may_skip=mask is not None)
+    return _finish(results, weight.shape[0], with_entropy)
+
+
+def on_live_rows(
+    function: Callable[..., Sequence[Tensor]], live: Tensor, *inputs: Tensor, may_skip: bool
+) -> list[Tensor]:
+    """`function(live, *inputs)` on flat rows, of which the masked ones are left out or zeros.
+
+    `live` and each result are `[..., T, 1]`.
+    """
+    flat, *rows = (x.reshape(live.numel(), x.shape[-1]) for x in (live, *inputs))
+    if not may_skip or _needs_static_shapes(live):
+        return [x.view(live.shape) for x in function(flat, *map(Mask(flat).clear, rows))]
+    kept = flat.squeeze(-1).nonzero().squeeze(-1)
+    packed = function(*(x.index_select(0, kept) for x in (flat, *rows)))
+    return [x.new_zeros(flat.shape).index_copy(0, kept, x).view(live.shape) for x in packed]
 
 
 def _needs_static_shapes(x: Tensor) -> bool:
@@ -130,31 +141,40 @@ def check_aligned(name: str, values: Tensor, tokens: Tensor) -> None:
         )
 
 
-def _check_head(weight: Tensor, bias: Tensor | None, features: int) -> None:
-    check_floating("weight", weight)
+def check_head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    dtype: torch.dtype | None,
+    whose: str = "",
+) -> None:
+    """`whose` starts the names of the arguments."""
+    check_floating(f"{whose}hidden", hidden)
+    check_floating(f"{whose}weight", weight)
+    features = hidden.shape[-1] if hidden.ndim else "features"
     if weight.ndim != 2 or weight.shape[1] != features:
         raise ValueError(
-            f"`weight` must have shape (vocabulary, {features}) to match `hidden`, "
+            f"`{whose}weight` must have shape (vocabulary, {features}) to match `{whose}hidden`, "
             f"found {tuple(weight.shape)}."
         )
     if bias is not None:
-        check_floating("bias", bias)
+        check_floating(f"{whose}bias", bias)
         if bias.shape != weight.shape[:1]:
             raise ValueError(
-                f"`bias` must have shape ({weight.shape[0]},), found {tuple(bias.shape)}."
+                f"`{whose}bias` must have shape ({weight.shape[0]},), found {tuple(bias.shape)}."
             )
-
-
-def _check_options(softcap: float | None, dtype: torch.dtype | None) -> None:
+    check_devices(f"{whose}hidden", hidden, **{f"{whose}weight": weight, f"{whose}bias": bias})
+    name = f"{whose}softcap"
     if isinstance(softcap, Tensor):
-        raise TypeError("`softcap` must be a number, found a tensor. Pass float(softcap).")
+        raise TypeError(f"`{name}` must be a number, found a tensor. Pass float({name}).")
     if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"`softcap` must be a finite positive number or None, found {softcap}.")
+        raise ValueError(f"`{name}` must be a finite positive number or None, found {softcap}.")
     if dtype is not None and dtype not in _COMPUTE_DTYPES:
         raise TypeError(f"`compute_dtype` must be one of {_COMPUTE_DTYPES}, found {dtype!r}.")
 
 
-def _check_devices(name: str, data: Tensor, **others: Tensor | None) -> None:
+def check_devices(name: str, data: Tensor, **others: Tensor | None) -> None:
     """PyTorch lets a meta tensor into some operations, and leaves their results unwritten."""
     for other, x in others.items():
         if x is not None and x.device != data.device:
@@ -174,15 +194,18 @@ def check_token_mask(mask: Tensor, shape: torch.Size) -> None:
         )
 
 
-def _read_tokens(tokens: Tensor, mask: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
-    """Which positions count, and ids that are safe to index with; both `[..., T, 1]`."""
-    if size == 0:
+def live_tokens(mask: Tensor | None, tokens: Tensor, vocabulary: int) -> Tensor:
+    if vocabulary == 0:
         raise ValueError("The vocabulary must have at least one token, found 0.")
     if mask is None:
-        live = torch.ones_like(tokens, dtype=torch.bool)
-    else:
-        check_token_mask(mask, tokens.shape)
-        live = as_bool(mask).expand_as(tokens).clone()  # the backward pass reads it
+        return torch.ones_like(tokens, dtype=torch.bool)
+    check_token_mask(mask, tokens.shape)
+    return as_bool(mask).expand_as(tokens).clone()  # the backward pass reads it
+
+
+def _read_tokens(tokens: Tensor, mask: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
+    """Which positions count, and ids that are safe to index with; both `[..., T, 1]`."""
+    live = live_tokens(mask, tokens, size)
     ids = Mask(live).clear(tokens.long())
     assert_async(
         (ids >= 0) & (ids < size),
