@@ -80,6 +80,18 @@ def test_the_head(tokens, features, limit):
     assert max(launches.results) <= 2**26
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="`torch.mm` has no `out_dtype`")
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_the_divergence(beta):
+    def divergence(hidden, weight, _, mask):
+        return safe.token_divergence_from_hidden(hidden, weight, hidden, weight, mask, beta=beta)
+
+    launches = scoring(divergence, (512, 896), (VOCABULARY, 896))
+    assert launches.count <= 2100
+    assert launches.factors == {torch.bfloat16}
+    assert max(launches.results) <= 5e6
+
+
 def test_a_table_of_uses_comes_from_the_host_once():
     """Graph capture refuses such a copy. The first call may come from a collector."""
     logits, uses = torch.empty(3, 5, requires_grad=True), torch.ones(2, 2, device="cpu")
