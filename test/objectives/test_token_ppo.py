@@ -176,6 +176,82 @@ def test_given_log_probs_are_cleared_and_an_overflowed_ratio_is_clipped(options)
     assert gradient(out, data["log_prob"]).isfinite().all()
 
 
+def scores(data):
+    log_probs = data["logits"].log_softmax(-1)
+    picked = log_probs.gather(-1, data["tokens"][..., None])[..., 0]
+    return picked, -(log_probs.exp() * log_probs).sum(-1)
+
+
+@every_case
+@pytest.mark.parametrize("shape", [(9,), (9, 1), (9, 5), (9, 5, 1)])
+def test_an_objective_weight_scales_the_normalised_advantage_and_nothing_else(options, shape):
+    data, options = completions((9, 5)), options | {"sampler_correction": "truncate"}
+    weight = (torch.rand(shape) * (torch.rand(shape) < 0.6)).requires_grad_()
+    loss = TokenPPOLoss(normalize_advantage=True, **options)
+    found = loss(data.copy().set("objective_weight", weight))
+    counted = data["advantage"][data["mask"]]
+    normalised = (data["advantage"] - counted.mean()) / counted.std()
+    expected = TokenPPOLoss(**options)(data.set("advantage", normalised * weight.view(9, -1)))
+    torch.testing.assert_close(found.to_dict(), expected.to_dict(), rtol=1e-10, atol=1e-10)
+    assert torch.autograd.grad(found["loss_objective"], weight, None, True, allow_unused=True) == (
+        None,
+    )
+    close(gradient(found, data["logits"]), gradient(expected, data["logits"]), 1e-10)
+
+
+@pytest.mark.parametrize("options", OBJECTIVES, ids=str)
+@pytest.mark.parametrize("old", [-3000.0, -math.inf])
+def test_an_objective_weight_of_zero_holds_against_an_overflowed_ratio(options, old):
+    data = completions().update(
+        {"advantage": -torch.ones(9), "objective_weight": torch.arange(9) > 0}
+    )
+    expected = TokenPPOLoss(**options)(data)
+    data["old_log_prob"][0] = old
+    found = TokenPPOLoss(**options)(data)
+    assert found["loss_objective"] == expected["loss_objective"]
+    close(gradient(found, data["logits"]), gradient(expected, data["logits"]), 0)
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 5)])
+def test_an_objective_weight_is_read_where_tokens_count_and_only_there(shape):
+    data = completions().set("objective_weight", torch.rand(shape))
+    loss = TokenPPOLoss(weight_kl_by_ratio=True, with_entropy=True, kl_coeff=0.1)
+    assert_no_leak(loss, data, "mask")
+    data["objective_weight"][0] = NAN
+    assert loss(data)["loss_objective"].isnan()
+    with pytest.raises(ValueError, match="`objective_weight` has shape"):
+        loss(data.set("objective_weight", torch.ones(9, 4)))
+
+
+@pytest.mark.parametrize("objective", ["ppo", "gspo"])
+def test_the_kl_is_weighted_by_each_tokens_own_ratio(objective):
+    data = completions()
+    found = TokenPPOLoss(objective=objective, kl_coeff=0.3, weight_kl_by_ratio=True)(data)
+    new = scores(data)[0]
+    ratio, odds = ((new - data["old_log_prob"]).exp(), (data["ref_log_prob"] - new).exp())
+    kl = (odds - odds.log() - 1)[data["mask"]]
+    expected = {"loss_kl": 0.3 * (ratio[data["mask"]] * kl).mean()}
+    close(found["loss_kl"], expected["loss_kl"], 1e-10)
+    close(found["kl"], kl.mean(), 1e-10)
+    close(*(gradient(x, data["logits"]) for x in (found.select("loss_kl"), expected)), 1e-10)
+
+
+def test_entropy_is_a_metric_without_a_bonus():
+    data, loss = completions(), TokenPPOLoss(with_entropy=True)
+    log_prob, entropy = scores(data)
+    plain = TokenPPOLoss()(data).to_dict()
+    expected = plain | {"entropy": entropy[data["mask"]].mean()}
+    assert "entropy" not in plain and set(loss.out_keys) == expected.keys() - {"kl"}
+    torch.testing.assert_close(loss(data).to_dict(), expected)
+    data = data.exclude("logits").set("log_prob", log_prob)
+    with pytest.raises(KeyError, match="`entropy` entry"):
+        loss(data)
+    data["entropy"] = entropy.where(data["mask"], NAN)
+    torch.testing.assert_close(TokenPPOLoss()(data).to_dict(), expected)
+    data["entropy"] = torch.rand(9)  # an entry that is not the tokens', which nobody asked for
+    torch.testing.assert_close(TokenPPOLoss()(data).to_dict(), plain)
+
+
 def test_cispo_without_a_lower_bound():
     data = completions().set("old_log_prob", torch.full((9, 5), 50.0))
     assert TokenPPOLoss(objective="cispo", clip_epsilon=(1, 0.2))(data)["clip_fraction"] == 0
@@ -343,10 +419,11 @@ def test_poison_in_a_packed_and_corrected_batch(objective, correction, level):
     assert not any(out.values())
 
 
-def test_one_id_for_each_row_packs_nothing():
-    data, loss = completions(), TokenPPOLoss(aggregation="sequence_mean", **COMMON)
-    found = loss(data.copy().set("segment_ids", torch.zeros(9, dtype=torch.long)))
-    torch.testing.assert_close(found.to_dict(), loss(data).to_dict())
+@pytest.mark.parametrize("shape", [(9,), (9, 1)])
+def test_one_id_for_each_row_is_refused(shape):
+    data = completions().set("segment_ids", torch.zeros(shape, dtype=torch.long))
+    with pytest.raises(ValueError, match=r"`segment_ids` has shape .* an entry for each"):
+        TokenPPOLoss()(data)
 
 
 def weights_and_metrics(ratios, correction, level="token", **entries):
@@ -527,6 +604,8 @@ def test_a_pickle_without_the_newer_options():
     older = pickle.loads(pickle.dumps(loss))
     for name in ("sampler_correction", "sampler_bounds", "sampler_level", "_fill"):
         del vars(older)[name]
+    del vars(older)["weight_kl_by_ratio"], vars(older)["with_entropy"]
+    del vars(older.tensor_keys)["objective_weight"]
     del vars(older.tensor_keys)["segment_ids"], vars(older.tensor_keys)["sampler_mask"]
     assert (older.in_keys, older.out_keys, older.fill) == (loss.in_keys, loss.out_keys, loss.fill)
     torch.testing.assert_close(older(data).to_dict(), loss(data).to_dict())

@@ -53,16 +53,16 @@ class TokenBatch:
             if (weight := data.get(key)).is_floating_point():
                 mask = valid.clear(mask * with_ndim(weight, mask.ndim))
         self.mask = Mask.parse(mask, self._like, "tokens", valid.group)
-        packed = self.has("segment_ids") and not _is_per_row(self._entry("segment_ids"), self.shape)
-        segment_ids = self._per_token("segment_ids") if packed else None
+        segment_ids = self._per_token("segment_ids") if self.has("segment_ids") else None
         self.sequences = Sequences.parse(self.mask, segment_ids, self._like)
 
     def has(self, name: str) -> bool:
         return name in self._stored or self._data.get(getattr(self._keys, name), None) is not None
 
     def scores(self, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
-        """The current policy's log-probs, and its entropy if that is asked for."""
+        """The current policy's log-probs, and its entropy if that is asked for or at hand."""
         if not self.has("logits"):
+            with_entropy = with_entropy or (self.has("entropy") and self._is_per_token("entropy"))
             return self.mask.clear(self._like), self._per_token("entropy") if with_entropy else None
         scores = token_log_probs(
             self._entry("logits"),
@@ -77,11 +77,13 @@ class TokenBatch:
         """An entry for each token, without a gradient."""
         return self.mask.clear(widen(self._per_token(name).detach()))
 
-    def advantage(self) -> tuple[Tensor, bool]:
-        """One for each token, and whether the entry has one for each row only."""
-        entry = self._entry("advantage").detach()
-        advantage = per_row_or_token("advantage", entry, self.shape)
-        return self.mask.clear(widen(advantage)), _is_per_row(entry, self.shape)
+    def spread(self, name: str) -> Tensor:
+        """`fixed`, for an entry that may have one value for all the tokens of a row."""
+        entry = per_row_or_token(name, self._entry(name).detach(), self.shape)
+        return self.mask.clear(widen(entry))
+
+    def is_per_row(self, name: str) -> bool:
+        return _is_per_row(self._entry(name), self.shape)
 
     def scored_by_sampler(self) -> Mask:
         """The tokens that count and have a log-prob from the sampler."""
@@ -95,6 +97,9 @@ class TokenBatch:
         if name in self._stored:
             return self._stored[name]
         return require(self._data, getattr(self._keys, name), name)
+
+    def _is_per_token(self, name: str) -> bool:
+        return self._entry(name).shape in (self.shape, (*self.shape, 1))
 
     def _per_token(self, name: str) -> Tensor:
         return per_token(name, self._entry(name), self.shape)
@@ -117,7 +122,7 @@ def per_token(name: str, entry: Tensor, shape: torch.Size) -> Tensor:
     if entry.shape not in (shape, (*shape, 1)):
         raise ValueError(
             f"`{name}` has shape {tuple(entry.shape)}, but the tokens have shape "
-            f"{tuple(shape)}. If they are off by one, shift both alike."
+            f"{tuple(shape)}. It needs an entry for each; if they are off by one, shift both alike."
         )
     return entry.reshape(shape)
 

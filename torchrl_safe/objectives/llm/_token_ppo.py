@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import torch
@@ -42,9 +43,10 @@ class TokenPPOLoss(TokenLoss, LossModule):
     |---|---|
     | `mask` | Which tokens count, or `[batch]` for whole rows; a float is also a weight. |
     | `logits` and `tokens` | `[batch, T, vocabulary]`, in which position `t` scores token `t`. |
-    | `log_prob`, `entropy` | Read if there are no `logits`; `entropy` only for a bonus. |
-    | `old_log_prob` | The policy's log-probs before the update. They |
+    | `log_prob`, `entropy` | Read if there are no `logits`. `entropy` is optional. |
+    | `old_log_prob` | The policy's log-probs before the update. |
     | `advantage` | For each token, or `[batch]`, `[batch, 1]` or `[batch, 1, 1]` for each row. |
+    | `objective_weight` | Optional, shaped like `advantage`: a fixed factor on the objective. |
     | `ref_log_prob` | The reference policy's. Needed if `kl_coeff` is positive. |
     | `sampler_log_prob` | Optional: the inference engine's. Needed for `sampler_correction`. |
     | `sampler_mask` | Optional: non-zero for the tokens that the engine scored. |
@@ -52,12 +54,13 @@ class TokenPPOLoss(TokenLoss, LossModule):
 
     It returns `loss_objective`; `loss_kl` and `loss_entropy` if their coefficients are positive;
     and means over the tokens: `probs_ratio`, `probs_ratio_clamped`, `clip_fraction`, `kl_approx`
-    (old policy to current), `kl` (current to reference, if there is one), `entropy` (with a
-    bonus), and `mult_prob_error`, which is `exp|sampler − old|`, or `exp|old − current|` without
-    the sampler's log-probs. A `sampler_correction` adds `sampler_ratio`, from before the bounds,
-    and `sampler_cut_fraction`. The sampler's metrics cover the tokens that it scored.
+    (old policy to current), `kl` (current to reference, if there is one), `entropy` (if it is
+    read or computed), and `mult_prob_error`, which is `exp|sampler − old|`, or `exp|old − current|`
+    without the sampler's log-probs. A `sampler_correction` adds `sampler_ratio`, from before the
+    bounds, and `sampler_cut_fraction`. The sampler's metrics cover the tokens that it scored.
 
-    `out_keys` lists what every call returns, so it has `kl` only if `kl_coeff` is positive.
+    `out_keys` lists what every call returns, so it has `kl` only if `kl_coeff` is positive, and
+    `entropy` only with a bonus or `with_entropy`.
 
     Args:
         actor_network: Writes `logits`, or `log_prob`. Without one, the tensordict holds them.
@@ -70,7 +73,10 @@ class TokenPPOLoss(TokenLoss, LossModule):
         dual_clip: Caps `r` where the advantage is negative (Ye et al. 2020). Above 1.
         kl_coeff: The weight of the KL penalty.
         kl_estimator: One of `approx_kl`'s.
+        weight_kl_by_ratio: Multiplies each token's penalty by `exp(current − old)`, with its
+            gradient (DeepSeek-AI 2025). The `kl` metric stays as it is.
         entropy_coeff: The weight of the entropy bonus.
+        with_entropy: Computes the `entropy` metric from `logits` even without a bonus.
         aggregation: One of `aggregate`'s modes.
         normalize_advantage: `True` normalises over the tokens that count. Weights count as
             frequencies, as in `masked_var`, so they must sum to more than 1. `"sequence"` gives
@@ -100,6 +106,7 @@ class TokenPPOLoss(TokenLoss, LossModule):
         sampler_log_prob: NestedKey = "sampler_log_prob"
         sampler_mask: NestedKey = "sampler_mask"
         segment_ids: NestedKey = "segment_ids"
+        objective_weight: NestedKey = "objective_weight"
 
     default_keys = _AcceptedKeys
 
@@ -107,6 +114,7 @@ class TokenPPOLoss(TokenLoss, LossModule):
     sampler_correction: str | None = None
     sampler_bounds: tuple[float, float] = (0.0, 2.0)
     sampler_level = "token"
+    weight_kl_by_ratio = with_entropy = False
     _selected: tuple[str, ...] | None = None
 
     def __init__(
@@ -118,7 +126,9 @@ class TokenPPOLoss(TokenLoss, LossModule):
         dual_clip: float | None = None,
         kl_coeff: float = 0.0,
         kl_estimator: str = "k3",
+        weight_kl_by_ratio: bool = False,
         entropy_coeff: float = 0.0,
+        with_entropy: bool = False,
         aggregation: str = "token_mean",
         normalize_advantage: bool | Literal["sequence"] = False,
         temperature: float = 1.0,
@@ -157,7 +167,9 @@ class TokenPPOLoss(TokenLoss, LossModule):
         self.dual_clip = dual_clip
         self.kl_coeff = kl_coeff
         self.kl_estimator = kl_estimator
+        self.weight_kl_by_ratio = weight_kl_by_ratio
         self.entropy_coeff = entropy_coeff
+        self.with_entropy = with_entropy
         self.aggregation = aggregation
         self.normalize_advantage = normalize_advantage
         self.temperature = temperature
@@ -183,6 +195,7 @@ class TokenPPOLoss(TokenLoss, LossModule):
         keys = ["loss_objective"]
         keys += ["loss_kl", "kl"] if self.kl_coeff else []
         keys += ["loss_entropy", "entropy"] if self.entropy_coeff else []
+        keys += ["entropy"] if self.with_entropy and not self.entropy_coeff else []
         keys += ["probs_ratio", "probs_ratio_clamped", "clip_fraction"]
         keys += ["kl_approx", "mult_prob_error"]
         return keys + (["sampler_ratio", "sampler_cut_fraction"] if self.sampler_correction else [])
@@ -206,7 +219,9 @@ class TokenPPOLoss(TokenLoss, LossModule):
     ) -> TensorDictBase:
         """Compute the losses. `normalizer` is `aggregate`'s, and leaves the metrics as they are."""
         batch = self._read(tensordict)
-        log_prob, entropy = batch.scores(self.temperature, with_entropy=self.entropy_coeff > 0)
+        log_prob, entropy = batch.scores(
+            self.temperature, self.with_entropy or self.entropy_coeff > 0
+        )
         old = batch.fixed("old_log_prob")
         log_weight, sampler_metrics = self._compare_with_sampler(batch, log_prob, old)
         gain, metrics = self._gain(batch, log_prob, old, log_weight)
@@ -216,9 +231,12 @@ class TokenPPOLoss(TokenLoss, LossModule):
             reference = batch.fixed("ref_log_prob")
             metrics["kl"] = approx_kl(log_prob, reference, estimator=self.kl_estimator)
         if self.kl_coeff:
-            losses["loss_kl"] = self.kl_coeff * metrics["kl"]
+            ratio = (log_prob - old).exp() if self.weight_kl_by_ratio else 1
+            losses["loss_kl"] = self.kl_coeff * ratio * metrics["kl"]
         if entropy is not None:
-            losses["loss_entropy"], metrics["entropy"] = -self.entropy_coeff * entropy, entropy
+            metrics["entropy"] = entropy
+        if self.entropy_coeff:
+            losses["loss_entropy"] = -self.entropy_coeff * metrics["entropy"]
 
         for name, loss in losses.items():
             losses[name] = aggregate_under(batch.sequences, loss, self.aggregation, normalizer)
@@ -232,13 +250,17 @@ class TokenPPOLoss(TokenLoss, LossModule):
         log_ratio = log_prob - old
         if self.objective == "gspo":
             log_ratio = sequence_log_ratio(log_ratio, batch.sequences)
+        weight = batch.spread("objective_weight") if batch.has("objective_weight") else None
+        if weight is not None:
+            otherwise = 0 if log_weight is None else log_weight
+            log_weight = torch.where(weight == 0, -math.inf, otherwise)
         if log_weight is not None:  # so that a weight of 0 holds against an infinite ratio too
             log_ratio = log_ratio.clamp_max(torch.finfo(log_ratio.dtype).max)
         if self.objective == "cispo":
             clipped = cispo_surrogate(log_prob, log_ratio, advantage, region, log_weight)
         else:
             clipped = clipped_surrogate(log_ratio, advantage, region, log_weight, self.dual_clip)
-        return clipped.gain, {
+        return clipped.gain if weight is None else weight * clipped.gain, {
             "probs_ratio": log_ratio.detach().exp(),
             "probs_ratio_clamped": clipped.log_ratio.exp(),
             "clip_fraction": clipped.is_outside,
@@ -246,10 +268,10 @@ class TokenPPOLoss(TokenLoss, LossModule):
         }
 
     def _advantage(self, batch: TokenBatch) -> Tensor:
-        advantage, is_per_row = batch.advantage()
+        advantage = batch.spread("advantage")
         if not self.normalize_advantage:
             return advantage
-        if is_per_row or self.normalize_advantage == "sequence":
+        if batch.is_per_row("advantage") or self.normalize_advantage == "sequence":
             return batch.sequences.evenly_weighted(advantage).normalize(advantage, None, 1e-8)
         return batch.mask.normalize(advantage, None, 1e-8)
 
