@@ -13,6 +13,7 @@ from torchrl.objectives import llm as stock
 import tiny_models
 import torchrl_safe as safe
 from support import MASK, NAN, VERSION, assert_same, close, results
+from test_launches import Launches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -139,23 +140,83 @@ def test_a_batch_of_two_dimensions(rollout):
     assert_same(found, outputs(safe, "GRPOLoss", actor, data), tol=1e-5)
 
 
-@pytest.mark.parametrize("pad_output", [False, True])
-def test_poisoned_tokens_in_a_masked_row_never_reach_the_wrapper(pad_output):
-    options = {"tokenizer": tiny_models.tokenizer(), "input_mode": "tokens"}
-    actor = TransformersWrapper(
-        tiny_models.model(), generate=False, pad_output=pad_output, **options
-    )
+def scorer(input_mode="tokens", **options):
+    options |= {"tokenizer": tiny_models.tokenizer(), "input_mode": input_mode}
+    return TransformersWrapper(tiny_models.model(), generate=False, **options)
+
+
+def token_rows(*lengths):
     rows = []
-    for length in (6, 6, 6) if pad_output else (7, 4, 6):
+    for length in lengths:
         entries = {TOKENS: torch.randint(3, 9, (length,)), OLD: -3 - torch.rand(length)}
         entries |= {("tokens", "prompt"): entries[TOKENS][:2], "advantage": torch.randn(1, 1)}
         rows.append(TensorDict(entries | {ATTENTION: torch.ones(length, dtype=torch.bool)}))
+    return rows
+
+
+@pytest.mark.parametrize("fill", ["copy", "zeros"])
+@pytest.mark.parametrize("lengths", [(6, 6, 6), (7, 4, 6), (4, 7, 6)], ids=str)
+def test_poisoned_tokens_in_a_masked_row_never_reach_the_wrapper(lengths, fill):
+    actor, rows = scorer(pad_output=len(set(lengths)) == 1), token_rows(*lengths)
     data, options = lazy_stack(rows), {"masking_strategy": "sft", "kl_to_ref_coeff": None}
     expected = outputs(stock, "GRPOLoss", actor, data[1:], **options)
     rows[0][TOKENS].fill_(-100), rows[0][ATTENTION].fill_(False)
-    found = outputs(safe, "GRPOLoss", actor, data.set(MASK, torch.arange(3) > 0), **options)
+    data[MASK] = torch.arange(3) > 0
+    found = outputs(safe, "GRPOLoss", actor, data, fill=fill, **options)
     assert_same(found, expected, skip=("clip_fraction", "kl_approx", "entropy"), tol=1e-5)
     assert (rows[0][TOKENS] == -100).all()
+
+
+def test_a_ragged_row_that_the_wrapper_shortens_is_refused():
+    rows = token_rows(7, 5)
+    rows[1][ATTENTION][-1] = False
+    with pytest.raises(ValueError, match=r"`logits` have the lengths \[7, 4\]"):
+        safe.GRPOLoss(scorer())(lazy_stack(rows))
+
+
+@pytest.mark.parametrize("strategy", ["sft", "generic"])
+def test_the_backward_pass_over_ragged_rows_grows_with_their_number(strategy):
+    actor, moved = scorer(), []
+    keys = list(actor.out_keys)
+    for repeats in (2, 20):
+        out = safe.GRPOLoss(actor, masking_strategy=strategy)(
+            lazy_stack(token_rows(*[5, 7] * repeats))
+        )
+        with Launches() as launches:
+            out.loss_objective.backward()
+        moved.append(launches.bytes)
+    assert moved[1] <= 10 * moved[0]
+    assert actor.out_keys == keys and "forward" not in vars(actor)
+
+
+def chat_with_a_tool(actor):
+    """As an environment leaves it: the first turn is the prompt, and no mask is the assistant's."""
+    turns = [("user", "ab"), ("assistant", "cd"), ("tool", "efg"), ("assistant", "h")]
+    history = History.from_chats([[{"role": role, "content": text} for role, text in turns]] * 2)
+    with torch.no_grad(), set_list_to_stack(True):
+        data = actor(TensorDict({("history", "full"): history}, [2]).to_lazystack(0))
+    first = int(data[0][ASSISTANT].int().argmax())
+    data["tokens", "prompt"] = data[TOKENS][:, :first]
+    return data.exclude(ASSISTANT).set("advantage", torch.ones(2, 1, 1))
+
+
+@pytest.mark.filterwarnings("error:The default `masking_strategy`")
+@pytest.mark.parametrize("pad_output", [False, True])
+def test_the_default_strategy_warns_once_of_a_tools_turn(pad_output):
+    actor = scorer("history", pad_output=pad_output, **TEMPLATE)
+    data, loss = chat_with_a_tool(actor), safe.GRPOLoss(actor)
+    with pytest.warns(UserWarning, match="Pass masking_strategy='rlhf'"):
+        guessed = loss(data).loss_entropy
+    assert loss(data).loss_entropy == guessed
+    assert safe.GRPOLoss(actor, masking_strategy="sft")(data).loss_entropy == guessed
+    assert safe.GRPOLoss(actor, masking_strategy="rlhf")(data).loss_entropy != guessed
+    safe.GRPOLoss(actor)(data.set(MASK, torch.zeros(2, dtype=torch.bool)))
+
+
+@pytest.mark.filterwarnings("error:The default `masking_strategy`")
+def test_the_default_strategy_is_silent_where_the_masks_agree(rollout):
+    assert safe.GRPOLoss(rollout[0])(rollout[1]).loss_objective.isfinite()
+    assert safe.GRPOLoss(scorer())(lazy_stack(token_rows(4, 6))).loss_objective.isfinite()
 
 
 def test_conversations_in_which_the_template_finds_no_assistant_are_refused(rollout):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.modules.llm import LLMWrapperBase
 from torchrl.objectives import llm
 
 from ... import _compat
@@ -18,7 +21,7 @@ from ...functional._surrogates import clipped_surrogate, effective_sample_size, 
 from .._shared.signatures import drop_in
 from ._token_batch import per_row_or_token, per_token
 from ._token_loss import TokenLoss, without_masked_rows
-from ._wrappers import ATTENTION, STRATEGIES, Padder, run_actor
+from ._wrappers import ASSISTANT, ATTENTION, STRATEGIES, Padder, entry, run_actor, unpads
 
 
 @drop_in
@@ -30,8 +33,11 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
     at a token that counts gives a NaN loss.
 
     It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `TokenPPOLoss` does.
-    The entropy is exact, so `samples_mc_entropy` is never needed.
+    The entropy is exact, so `samples_mc_entropy` is never needed. If `masking_strategy` is not
+    given, it warns once on training a token that is not the assistant's, such as a tool's output.
     """
+
+    _doubts_strategy = False  # older pickles lack it
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,6 +47,8 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
         check_choice("aggregation", self.aggregation, ("token_mean", "prompt_mean", "none"))
         check_choice("reduction", self.reduction, ("mean", "sum", "none"))
         check_choice("masking_strategy", self.masking_strategy, STRATEGIES)
+        is_wrapper = isinstance(self.actor_network, LLMWrapperBase)  # no other reads a strategy
+        self._doubts_strategy = is_wrapper and "masking_strategy" not in kwargs
         idle = [name for name in ("gamma", "clip_value") if kwargs.get(name)]
         for name in idle + ["reduction"] * (self.reduction == "sum"):
             warnings.warn(
@@ -53,8 +61,8 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
         mask, log_prob, entropy = self._score(tensordict, padder)
 
         def stored(name: str, *padding: Any) -> Tensor:
-            entry = padder.read(tensordict, getattr(keys, name), name, *padding)
-            return mask.clear(widen(per_token(name, entry, log_prob.shape).detach()))
+            found = padder.read(tensordict, getattr(keys, name), name, *padding)
+            return mask.clear(widen(per_token(name, found, log_prob.shape).detach()))
 
         old = stored("sample_log_prob")
         advantage = padder.read(tensordict, keys.advantage, "advantage").detach()
@@ -87,14 +95,33 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
     def _score(self, data: TensorDictBase, padder: Padder) -> tuple[Mask, Tensor, Tensor | None]:
         """Which tokens count, their log-probs, and their entropy if there is a bonus."""
         valid = self._validity(padder.masks(data, self._mask_keys(data)))
+        if unpads(self.actor_network):  # it would take a row of zeros for padding, and drop it
+            valid = replace(valid, fill="copy")
         inputs = without_masked_rows(data, valid, data.batch_dims, [*self._actor_keys(), ATTENTION])
-        logits, tokens, chosen = run_actor(
+        logits, tokens, chosen, written = run_actor(
             self.actor_network, inputs, self.masking_strategy, self.tensor_keys.action, padder
         )
         keep = as_bool(valid.clear(chosen))
+        if self._doubts_strategy and self.masking_strategy == "sft":
+            self._warn_of_other_turns(written, keep)
         scores = token_log_probs(logits, tokens, keep, with_entropy=self.entropy_bonus)
         log_prob, entropy = scores if self.entropy_bonus else (scores, None)
         return Mask(keep, group=self.group), log_prob, entropy
+
+    def _warn_of_other_turns(self, data: TensorDictBase, keep: Tensor) -> None:
+        """This waits for the device, but only on a chat, for which the wrapper waits too."""
+        if torch.compiler.is_compiling() or entry(data, ASSISTANT) is None:
+            return
+        assistant = Padder().read(data, ASSISTANT, "masks")
+        if assistant.shape == keep.shape and (others := int((keep & (assistant == 0)).sum())):
+            self._doubts_strategy = False
+            warnings.warn(
+                "The default `masking_strategy`, 'sft', trains on all that follows the prompt, "
+                f"and {others} of those tokens are not the assistant's by {ASSISTANT}: they are a "
+                "tool's, a user's or the chat template's. Pass masking_strategy='rlhf' to train on "
+                "the assistant's alone, or 'sft' to keep them.",
+                stacklevel=2,
+            )
 
     def _trusted(self, mask: Mask, log_ratio: Tensor) -> Mask:
         """The tokens that count and are within `kl_mask_threshold`. A NaN stays among them."""

@@ -79,7 +79,7 @@ class SFTLoss(TokenLoss, llm.SFTLoss):
         inputs = without_masked_rows(data.select(keys.history), valid, data.ndim, [keys.history])
 
         if _gives_logits(actor):  # its own log-probs pass a masked NaN on to the gradient
-            logits, tokens, _ = run_actor(actor, inputs, "rlhf", ("tokens", "full"), padder)
+            logits, tokens, *_ = run_actor(actor, inputs, "rlhf", ("tokens", "full"), padder)
             keep = per_token("masks", keep, tokens.shape)
             log_prob = token_log_probs(logits, tokens, keep & predicted(attended))
         else:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torchrl.modules.distributions import LLMMaskedCategorical
-from torchrl.modules.llm import LLMWrapperBase
+from torchrl.modules.llm import LLMWrapperBase, TransformersWrapper
 
 from ...data._keys import require
 
@@ -45,8 +45,7 @@ class Padder:
         if len({row.shape for row in rows}) == 1:
             return torch.stack(rows).unflatten(0, data.batch_size)
         self._check(role, [len(row) for row in rows])
-        dense = pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side)
-        return dense.unflatten(0, data.batch_size)
+        return _padded(rows, side, value).unflatten(0, data.batch_size)
 
     def masks(self, data: TensorDictBase, keys: list[NestedKey]) -> TensorDictBase:
         """Those of the validity masks at `keys` that `data` has."""
@@ -63,6 +62,20 @@ class Padder:
             )
 
 
+def _padded(rows: list[Tensor], side: str, value: float) -> Tensor:
+    """As `pad_sequence`, whose backward pass copies the whole batch once for each row."""
+    width, pieces = max(map(len, rows)), []
+    for row in rows:
+        padding = row.new_full((), value).expand(width - len(row), *row.shape[1:])
+        pieces += [padding, row] if side == "left" else [row, padding]
+    return torch.cat(pieces).unflatten(0, (len(rows), width))
+
+
+def unpads(actor: Any) -> bool:
+    """Whether it returns ragged rows, without the tokens that their attention masks leave out."""
+    return isinstance(actor, LLMWrapperBase) and not actor.pad_output
+
+
 def predicted(attended: Tensor) -> Tensor:
     """The tokens after a row's first, which a wrapper scores from padding or from zeros."""
     return attended & (attended.cumsum(-1) > 1)
@@ -70,18 +83,14 @@ def predicted(attended: Tensor) -> Tensor:
 
 def run_actor(
     actor: Any, data: TensorDictBase, strategy: str, tokens_key: NestedKey, padder: Padder
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits, the tokens that they score, and which of those a masking strategy keeps.
+) -> tuple[Tensor, Tensor, Tensor, TensorDictBase]:
+    """The logits, the tokens that they score, those that a strategy keeps, and all that it wrote.
 
     The distribution's own methods are left alone: they read the masked logits, and copy them all.
     """
-    is_wrapper = isinstance(actor, LLMWrapperBase)
-    if is_wrapper and not actor.pad_output and isinstance(data, TensorDict) and data.batch_dims:
+    if unpads(actor) and isinstance(data, TensorDict) and data.batch_dims:
         data = data.to_lazystack(0)  # only a stack has room for ragged logits
-    if hasattr(actor, f"_get_{strategy}_dist"):  # what TorchRL's own loss asks its actor for
-        dist = getattr(actor, f"_get_{strategy}_dist")(data)
-    else:
-        dist = actor.get_dist(data, logits_key="logits") if hasattr(actor, "get_dist") else None
+    dist, written = _distribution(actor, data, strategy)
     if not (isinstance(dist, LLMMaskedCategorical) and dist.position_level_masking):
         raise TypeError(
             "`actor_network` must be one of TorchRL's language-model wrappers, or have a "
@@ -90,5 +99,29 @@ def run_actor(
         )
     # Read only now, since a wrapper that tokenises a conversation writes its own tokens.
     tokens = padder.read(data, tokens_key, "action")
+    is_wrapper = isinstance(actor, LLMWrapperBase)
     keep = predicted(dist.mask) if is_wrapper and strategy == "generic" else dist.mask
-    return dist.logits, tokens, keep
+    if written is data or not unpads(actor):
+        return dist.logits, tokens, keep, written
+    del dist  # its logits went through `pad_sequence`
+    return padder.read(written, "logits", "logits"), tokens, keep, written
+
+
+def _distribution(actor: Any, data: TensorDictBase, strategy: str) -> tuple[Any, TensorDictBase]:
+    """What TorchRL's own loss asks its actor for, and the outputs that it was made from."""
+    method = f"_get_{strategy}_dist"
+    if not hasattr(actor, method):
+        dist = actor.get_dist(data, logits_key="logits") if hasattr(actor, "get_dist") else None
+        return dist, data
+    if not isinstance(actor, TransformersWrapper):
+        return getattr(actor, method)(data), data
+    # The wrapper returns the distribution alone, so a shallow copy of it notes its outputs.
+    twin = copy.copy(actor)
+    outputs: list[TensorDictBase] = []
+
+    def forward(*args: Any, **kwargs: Any) -> TensorDictBase:
+        outputs[:] = [type(actor).forward(twin, *args, **kwargs)]
+        return outputs[0]
+
+    twin.forward, twin.out_keys = forward, list(actor.out_keys)
+    return getattr(twin, method)(data), outputs.pop()
