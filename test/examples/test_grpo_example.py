@@ -1,11 +1,13 @@
 """The GRPO example trains on its model's own log-probs, whatever that model's head does."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.distributions import Categorical, kl_divergence
 
 import tiny_models
 from support import close
@@ -46,6 +48,23 @@ def assert_scores_as_the_model(model, skips_logits):
 )
 def test_each_kind_of_head(family, options, skips_logits):
     assert_scores_as_the_model(tiny_models.model(family, **options), skips_logits)
+
+
+def test_a_half_precision_model_is_scored_from_hidden_states_with_its_own_rounding():
+    scorer, batch = grpo.Scorer(tiny_models.model().bfloat16(), 0.7), completions()
+    close(scorer(*batch), scorer.from_logits(*batch), 1e-5)
+    assert scorer.skips_logits
+
+
+def test_the_distiller_gives_the_kl_between_the_models_own_logits():
+    model, teacher = tiny_models.model(), tiny_models.model("Gemma2", final_logit_softcapping=0.5)
+    batch = completions()
+    log_prob, divergence = grpo.Distiller(model, teacher, 0.7)(*batch)
+    p, q = (Categorical(logits=each(batch[0]).logits[:, 2:-1] / 0.7) for each in (model, teacher))
+    close(log_prob, own_log_probs(model, *batch), 1e-5)
+    close(divergence, kl_divergence(p, q), 1e-5)
+    with pytest.raises(ValueError, match="To distil"):
+        grpo.Distiller(model, tiny_models.model("Granite", logits_scaling=8.0), 1)(*batch)
 
 
 @pytest.mark.parametrize("target", ["v_proj", "lm_head"])
@@ -92,6 +111,47 @@ def test_it_learns_in_float32(settings, capsys):
     grpo.main(settings)
     rewards = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]
     assert rewards[0] < 0.15 and rewards[-1] > 0.5
+
+
+def logged(name, capsys, settings, **changes):
+    grpo.main(dataclasses.replace(settings, **changes))
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    return [float(words[words.index(name) + 1]) for words in lines]
+
+
+def test_the_objective_matters(settings, capsys):
+    objectives = "ppo", "gspo", "cispo"
+    kls = {logged("kl", capsys, settings, steps=2, objective=name)[-1] for name in objectives}
+    assert len(kls) == 3
+
+
+def test_it_distils_in_the_stored_dtype(settings, tmp_path, capsys):
+    settings.dtype, teacher = "auto", tmp_path / "teacher"
+    assert grpo.load(settings)[1].dtype == torch.bfloat16
+    tiny_models.model().save_pretrained(teacher)
+    (tokenizer := tiny_models.tokenizer()).save_pretrained(teacher)
+    options = {"teacher": str(teacher), "steps": 6}
+    kls = logged("teacher_kl", capsys, settings, **options, teacher_coeff=10)
+    assert kls[-1] < 0.6 * kls[0]
+    tokenizer.add_tokens("new")
+    tokenizer.save_pretrained(teacher)
+    with pytest.raises(SystemExit, match="another vocabulary"):
+        logged("kl", capsys, settings, **options)
+
+
+def test_an_answer_stops_at_any_text(settings):
+    tokenizer, model = grpo.load(settings)
+    settings.temperature, settings.max_new_tokens, settings.stop = 0, 5, ()
+    whole = grpo.roll_out(model, tokenizer, ["ab"], settings)["tokens"]
+    settings.stop = ("unseen", tokenizer.decode(whole[0, :2]))
+    assert whole.shape == (1, 5)
+    assert torch.equal(grpo.roll_out(model, tokenizer, ["ab"], settings)["tokens"], whole[:, :2])
+
+
+@pytest.mark.parametrize("options", [{"updates": 0}, {"stop": ("",)}], ids=str)
+def test_bad_settings(options):
+    with pytest.raises(ValueError, match="--updates must"):
+        grpo.Settings(**options)
 
 
 def test_it_stops_if_the_sampler_is_another_policy(settings, monkeypatch):
