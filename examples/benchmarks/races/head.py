@@ -1,4 +1,4 @@
-"""`token_log_probs_from_hidden` against plain PyTorch, and TRL's and verl's chunked heads.
+"""Scoring from hidden states, against plain PyTorch and TRL's and verl's chunked heads.
 
 Half of the tokens are masked, and each peer is handed only those that count.
 """
@@ -50,18 +50,49 @@ def chunked_log_probs() -> dict[str, Callable]:
     return found
 
 
+def plain_kl(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, mask: Tensor
+) -> Tensor:
+    log_p = (hidden[mask] @ weight.T).log_softmax(-1)
+    log_q = (teacher_hidden[mask] @ teacher_weight.T).log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def divergence_total(divergence: Callable, *inputs: Tensor) -> Tensor:
+    return divergence(*inputs).sum()
+
+
+def head_inputs(tokens: int, vocabulary: int, device: str) -> list[Tensor]:
+    """The logits have a variance of 1, and both gradients one scale."""
+    return [torch.randn(n, FEATURES, device=device) / FEATURES**0.25 for n in (tokens, vocabulary)]
+
+
 def head_races(settings: Settings) -> Iterator[Race]:
-    if settings.compile:
-        return  # a compiled head cannot skip the masked tokens
+    if not settings.compile:  # a compiled head cannot skip the masked tokens
+        yield from log_prob_races(settings)
+        yield divergence_race(settings.device)
+
+
+def divergence_race(device: str) -> Race:
+    tokens, vocabulary = TOKENS // 2, max(ROUNDS_BY_VOCABULARY)
+    student = [x.requires_grad_() for x in head_inputs(tokens, vocabulary, device)]
+    mask = torch.randperm(tokens, device=device) < tokens // 2
+    inputs = *student, *head_inputs(tokens, vocabulary, device), mask
+    functions = {"ours": torchrl_safe.token_divergence_from_hidden, "log_softmax": plain_kl}
+    entries = {
+        name: partial(with_gradients, partial(divergence_total, function, *inputs), *student)
+        for name, function in functions.items()
+    }
+    title = f"KL to a teacher, forward and backward, {tokens}×{FEATURES}×{vocabulary}"
+    return Race(title, entries, max_rounds=ROUNDS_BY_VOCABULARY[vocabulary])
+
+
+def log_prob_races(settings: Settings) -> Iterator[Race]:
     device, chunked = settings.device, chunked_log_probs()
     peers = {"cross_entropy": plain_log_probs} | chunked
     totals = {"ours": our_total} | {name: partial(peer_total, f) for name, f in peers.items()}
     for (vocabulary, rounds), dtype in itertools.product(ROUNDS_BY_VOCABULARY.items(), DTYPES):
-        # The logits then have a variance of 1, and both gradients one scale.
-        leaves = [
-            (torch.randn(rows, FEATURES, device=device) / FEATURES**0.25).to(dtype).requires_grad_()
-            for rows in (TOKENS, vocabulary)
-        ]
+        leaves = [x.to(dtype).requires_grad_() for x in head_inputs(TOKENS, vocabulary, device)]
         tokens = torch.randint(vocabulary, (TOKENS,), device=device)
         mask = torch.randperm(TOKENS, device=device) < TOKENS // 2
         entries = {
