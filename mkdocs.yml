@@ -16,9 +16,8 @@ nav:
       - Recurrent agents: recurrent.md
       - Language models:
           - Training with GRPO: language-models.md
+          - Recipes: llm-recipes.md
           - TorchRL's losses: llm-torchrl.md
-          - Packed rows, tools and samplers: llm-rollouts.md
-          - Fine-tuning and DPO: llm-fine-tuning.md
           - Large models and many processes: llm-scale.md
       - Write your own loss: own-loss.md
       - The leak audit: audit.md

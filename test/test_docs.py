@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def scripts(page):
-    """Each block stands alone, but those of the tutorial make one script."""
+    """Each block stands alone, but those of the tutorial and of the recipes make one script."""
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
-    return ["\n".join(blocks)] if page.stem == "tutorial" else blocks
+    return ["\n".join(blocks)] if page.stem in ("tutorial", "llm-recipes") else blocks
 
 
 BLOCKS = [
