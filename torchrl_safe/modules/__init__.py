@@ -1,4 +1,4 @@
-"""Choosing actions from Q-values, and exploration."""
+"""Choosing actions from Q-values, exploration, and memory."""
 
 from ._epsilon_greedy import EGreedyModule
 from ._q_values import (
@@ -7,11 +7,14 @@ from ._q_values import (
     QValueActor,
     QValueModule,
 )
+from ._recurrent import GRUModule, LSTMModule
 
 __all__ = [
     "DistributionalQValueActor",
     "DistributionalQValueModule",
     "EGreedyModule",
+    "GRUModule",
+    "LSTMModule",
     "QValueActor",
     "QValueModule",
 ]

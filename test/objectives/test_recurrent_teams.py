@@ -1,0 +1,197 @@
+"""One recurrent module for a team, against a plain loop over each life of each agent."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.collectors.utils import split_trajectories
+from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.envs import Compose, EnvBase, InitTracker, TransformedEnv, check_env_specs
+from torchrl.modules import set_recurrent_mode
+
+import torchrl_safe as safe
+from support import (
+    ACTIONS,
+    FEATURES,
+    MASK,
+    NAN,
+    VERSION,
+    action_mask,
+    assert_same,
+    close,
+    masked_actor,
+    q_network,
+    reads,
+    results,
+    stock,
+    with_moved_targets,
+)
+
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
+AGENTS, SIZE = 3, 2
+ALIVE, SEEN, STATE, CODE, OPENS = (
+    ("agents", name) for name in ("alive", "observation", "memory", "code", "opens")
+)
+LOSSES = ["DiscreteSAC", "QMixer", *(["MAPPO", "IPPO"] if VERSION >= 13 else [])]
+
+
+class Skirmish(EnvBase):
+    """Random states. Every agent but the first may die, and with `returns` come back."""
+
+    def __init__(self, returns=False, count=2):
+        super().__init__(batch_size=[count])
+        self.returns, team = returns, (count, AGENTS)
+        agents = Composite(
+            observation=Unbounded((*team, FEATURES)),
+            action_mask=Binary(shape=(*team, ACTIONS), dtype=torch.bool),
+            alive=Categorical(2, team, dtype=torch.bool),
+            shape=team,
+        )
+        self.observation_spec = Composite(agents=agents, state=Unbounded(team), shape=[count])
+        action = Composite(action=Categorical(ACTIONS, team), shape=team)
+        self.action_spec = Composite(agents=action, shape=[count])
+        self.reward_spec = Unbounded((count, 1))
+
+    def observe(self, alive):
+        seen = {"observation": torch.randn(*alive.shape, FEATURES), "alive": alive}
+        agents = TensorDict(seen, alive.shape).set(
+            "action_mask", action_mask(*alive.shape, ACTIONS)
+        )
+        return TensorDict(agents=agents, state=torch.randn(alive.shape), batch_size=self.batch_size)
+
+    def _reset(self, _):
+        return self.observe(torch.ones(*self.batch_size, AGENTS, dtype=torch.bool))
+
+    def _step(self, now):
+        alive = (torch.rand(now[ALIVE].shape) < 0.7) & (now[ALIVE] | self.returns)
+        alive[:, 0], done = True, torch.rand(*self.batch_size, 1) < 0.2
+        ends = {"done": done, "terminated": done & (torch.rand(done.shape) < 0.5)}
+        return self.observe(alive).update(ends).set("reward", torch.randn(done.shape))
+
+    def _set_seed(self, seed):
+        pass
+
+
+class Loop(nn.Module):
+    """Takes up the stored state wherever a life opens."""
+
+    def __init__(self, gru):
+        super().__init__()
+        self.gru = gru
+
+    def forward(self, x, stored, opens):
+        out = x.new_zeros(*x.shape[:-1], SIZE)
+        for row, agent, time in itertools.product(*(range(x.shape[dim]) for dim in (0, 2, 1))):
+            at = row, time, agent
+            if time == 0 or opens[at]:
+                state = stored[at]
+            y, state = self.gru(x[at][None], state)
+            out[at] = y[0]
+        return out
+
+
+def memory():
+    keys = {"in_keys": [SEEN, STATE], "out_keys": [CODE, ("next", *STATE)]}
+    return safe.GRUModule(FEATURES, SIZE, **keys)
+
+
+def on(trunk, size, key):
+    return TensorDictSequential(copy.deepcopy(trunk), reads(nn.Linear(SIZE, size), CODE, key))
+
+
+def build(name, trunk, **options):
+    """The policy, and its loss."""
+    torch.manual_seed(1)
+    action, value = ("agents", "action"), ("agents", "action_value")
+    options |= {"loss_mask_key": ["auto", ALIVE]}
+    if name == "QMixer":
+        policy = q_network(on(trunk, ACTIONS, value), group=("agents",))
+        inputs, mix = (
+            [("agents", "chosen_action_value"), "state"],
+            stock.QMixer((AGENTS,), 4, AGENTS, "cpu"),
+        )
+        mixer = TensorDictModule(mix, inputs, ["chosen_action_value"])
+        loss = safe.QMixerLoss(policy, mixer, action_space="categorical", **options)
+        return policy, with_moved_targets(loss)
+    policy = masked_actor(safe, group=("agents",), module=on(trunk, ACTIONS, ("agents", "logits")))
+    if name == "DiscreteSAC":
+        options |= {"action_space": "categorical", "num_actions": ACTIONS, "deactivate_vmap": True}
+        loss = safe.DiscreteSACLoss(policy, on(trunk, ACTIONS, value), **options)
+        ends = {key: ("agents", key) for key in ("reward", "done", "terminated")}
+        loss.set_keys(action=action, action_value=value, **ends)
+        loss.make_value_estimator(gamma=0.9)
+        return policy, loss
+    loss = getattr(safe, f"{name}Loss")(policy, on(trunk, 1, "state_value"), **options)
+    loss.set_keys(action=action, sample_log_prob=("agents", "action_log_prob"))
+    loss.make_value_estimator(gamma=0.9, lmbda=0.8, deactivate_vmap=True)
+    return policy, loss
+
+
+def collect(policy, gru, returns=False, steps=10):
+    env = TransformedEnv(Skirmish(returns), Compose(InitTracker(), gru.make_tensordict_primer()))
+    data = next(iter(Collector(env, policy, frames_per_batch=2 * steps)))
+    for key in ("reward", "done", "terminated"):  # SAC needs them for each agent
+        data["next", "agents", key] = data["next", key].unsqueeze(-2).repeat(1, 1, AGENTS, 1)
+    return data
+
+
+def with_lives_marked(data):
+    counts = data[ALIVE] & data.get(MASK, torch.ones(data.shape, dtype=torch.bool)).unsqueeze(-1)
+    opens = data["is_init"] | ~counts.roll(1, 1)
+    return data.clone().set(OPENS, opens).set(("next", *OPENS), opens)
+
+
+def poisoned(data):
+    data, is_padding = data.clone(), ~data.get(MASK, torch.ones(data.shape, dtype=torch.bool))
+    for key in (SEEN, STATE, ("next", *SEEN), ("next", *STATE)):
+        data[key][~data[ALIVE] | is_padding.unsqueeze(-1)] = NAN
+    return data
+
+
+def assert_alike(ours, plain):
+    """`ESS` takes the shape of the batch, which "skip" flattens."""
+    plain = {name.replace("module.gru", "gru"): x for name, x in plain.items()}
+    assert_same(ours, plain, skip=["ESS"])
+
+
+@pytest.mark.parametrize(
+    ("is_padded", "fill"), [(False, "zeros"), (True, "zeros"), (True, "copy"), (True, "skip")]
+)
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_runs_each_life_on_its_own(name, is_padded, fill):
+    policy, loss = build(name, gru := memory(), fill=fill)
+    data = collect(policy, gru)
+    assert data["is_init"][:, 1:].any() and not data[ALIVE].all()
+    if is_padded:
+        data = split_trajectories(data, prefix="collector")
+    _, plain = build(name, TensorDictModule(Loop(gru.gru), [SEEN, STATE, OPENS], [CODE]))
+    ours, expected = results(loss, poisoned(data)), results(plain, with_lives_marked(data))
+    assert_alike(ours, expected)
+
+
+def test_training_sees_what_collection_saw():
+    policy, _ = build("QMixer", gru := memory())
+    data = collect(policy, gru)
+    with set_recurrent_mode(True):
+        close(gru(data.exclude(CODE))[CODE], data[CODE], 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "state", "shape"),
+    [
+        ("GRUModule", {"in_key": SEEN, "out_key": "code"}, "recurrent_state", (AGENTS,)),
+        ("LSTMModule", {"in_key": CODE, "out_key": CODE}, "recurrent_state_c", (AGENTS,)),
+        ("GRUModule", {"in_keys": ["a", STATE], "out_keys": ["b", ("next", *STATE)]}, STATE, (3,)),
+        ("GRUModule", {"in_key": "embedding", "out_key": "code"}, "recurrent_state", ()),
+    ],
+)
+def test_the_primer_finds_the_agents(kind, keys, state, shape):
+    primer = getattr(safe, kind)(FEATURES, SIZE, **keys).make_tensordict_primer()
+    env = TransformedEnv(Skirmish(), Compose(InitTracker(), primer))
+    check_env_specs(env)
+    assert env.rollout(2, break_when_any_done=False)[state].shape == (2, 2, *shape, 1, SIZE)
