@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl.modules import set_recurrent_mode
 
 import torchrl_safe as safe
-from support import NAN, VERSION, assert_same, since, stock, twins
+from support import NAN, VERSION, assert_same, since, twins
 
 pytestmark = pytest.mark.usefixtures("float64")
 INPUTS, HIDDEN = 3, 4
@@ -180,7 +180,8 @@ def test_it_stands_in_for_torchrls(kind):
     theirs.load_state_dict(ours.state_dict())
     data = steps(ours, (4,))
     torch.testing.assert_close(ours(**data), theirs(**data))
-    assert b"torchrl_safe.modules" not in (stored := pickle.dumps(ours))
+    stored = pickle.dumps(ours)
+    assert b"torchrl_safe.modules" not in stored
     assert_same(results(pickle.loads(stored), data), results(theirs, data))
 
 
