@@ -23,7 +23,11 @@ class DQNLoss(QLearning, objectives.DQNLoss):
     The action mask is that of the network's `QValueModule`. A state with no legal action is worth
     0 and trains nothing.
 
-    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
+    It takes TorchRL's arguments, the four that `PPOLoss` adds, and one more.
+
+    Args:
+        unroll_targets: Have a recurrent network reach the next states by its own run from each
+            sequence's first step, and read no state that is stored under `"next"`.
     """
 
     @dispatch

@@ -14,13 +14,21 @@ from ...functional._mask import widen
 from .masked_loss import MaskedLoss
 from .q_function import QFunction, chooser
 from .targets import bootstrap, priority_weight
+from .unrolling import UnrolledQFunction
 
 
 class QLearning(MaskedLoss):
     """A subclass names its `_q_network`, and writes `forward`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    unroll_targets = False
+
+    def __init__(self, *args: Any, unroll_targets: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if unroll_targets and "is_init" not in self._q_network.in_keys:
+            raise ValueError(
+                "`unroll_targets=True` needs a recurrent network, which reads 'is_init'."
+            )
+        self.unroll_targets = unroll_targets
         check_choice("loss_function", self.loss_function, DISTANCES)
         self._action_mask_key = getattr(chooser(self._q_network), "action_mask_key", None)
 
@@ -29,8 +37,8 @@ class QLearning(MaskedLoss):
         raise NotImplementedError
 
     def _q_function(self, is_read: bool = True) -> QFunction:
-        keys = self.tensor_keys
-        return QFunction(self._q_network, keys, self._action_mask_key, self.action_space, is_read)
+        keys, function = self.tensor_keys, UnrolledQFunction if self.unroll_targets else QFunction
+        return function(self._q_network, keys, self._action_mask_key, self.action_space, is_read)
 
     def _td_loss(
         self, data: TensorDictBase, chosen: Tensor, next_value: Tensor, acting: Validity
