@@ -133,13 +133,13 @@ class LSTMModule(Recurrent, modules.LSTMModule):
 def _starts(data: TensorDictBase, rows: Size) -> Tensor:
     """`"is_init"`, with an entry for each of the input's rows."""
     is_init = require(data, "is_init", "is_init", "Add TorchRL's InitTracker to the environment.")
-    shape = is_init.shape
-    if shape not in (data.batch_size, (*data.batch_size, 1), rows, (*rows, 1)):
+    starts = is_init.squeeze(-1) if is_init.ndim > data.batch_dims else is_init
+    if starts.shape != rows[: starts.ndim]:
         raise ValueError(
-            f"The entry 'is_init' has shape {tuple(shape)}, but needs one value for each step, "
-            f"{(*data.batch_size, 1)}, or for each row of the input, {(*rows, 1)}."
+            f"The entry 'is_init' has shape {tuple(is_init.shape)}, but needs one value for each "
+            f"step, {(*data.batch_size, 1)}, or for each row of the input, {(*rows, 1)}."
         )
-    return pad_right(as_bool(is_init, "is_init"), len(rows) + 1).squeeze(-1).expand(rows)
+    return pad_right(as_bool(starts, "is_init"), len(rows)).expand(rows)
 
 
 class _StatePrimer(TensorDictPrimer):
