@@ -14,12 +14,13 @@ from torchrl.objectives import SoftUpdate
 
 from shared.checkpoints import load_weights
 from shared.envs import GymBatch, TaxiStarts, mean_return
+from shared.export import Exportable, export
 from shared.networks import masked_actor, network
 from shared.run import Report, RunSettings, descend, library, parse
 
 
 @dataclass(kw_only=True)
-class Settings(RunSettings):
+class Settings(RunSettings, Exportable):
     algorithm: Literal["bc", "cql", "iql"] = "cql"
     env: str = "Taxi-v4"
     frames: int = 800_000
@@ -116,6 +117,7 @@ def main(settings: Settings, rl: Any) -> None:
     else:
         train(write_log(env, settings), loss, score, settings)
     print(f"greedy return: {score():.2f}")
+    export(policy, env, settings.export)
 
 
 if __name__ == "__main__":

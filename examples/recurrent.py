@@ -13,10 +13,11 @@ from torch import nn
 from torchrl.collectors.utils import split_trajectories
 from torchrl.data import SliceSampler
 from torchrl.envs import Compose, InitTracker, TransformedEnv
-from torchrl.modules import GRUModule, set_recurrent_mode
+from torchrl.modules import set_recurrent_mode
 
 from shared.checkpoints import load_weights
 from shared.envs import GymBatch, mean_return
+from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
@@ -56,7 +57,7 @@ gymnasium.register("Doors-v0", Doors)
 
 
 @dataclass(kw_only=True)
-class Settings(OnPolicySettings, OffPolicySettings):
+class Settings(OnPolicySettings, OffPolicySettings, Exportable):
     algorithm: Literal["ppo", "dqn"] = "ppo"
     env: str = "Doors-v0"
     frames: int = 20_000
@@ -80,9 +81,11 @@ class Settings(OnPolicySettings, OffPolicySettings):
         super().__post_init__()
         if self.algorithm == "dqn" and self.batch_size % self.slice_len:
             sys.exit(f"--batch-size must be a multiple of --slice-len, found {self.batch_size}.")
+        if self.export and self.memory and self.impl == "torchrl":
+            sys.exit("--export must be used with --impl safe: TorchRL's GRU fixes the batch size.")
 
 
-def environment(settings: Settings, count: int, seed: int, gru: GRUModule) -> TransformedEnv:
+def environment(settings: Settings, count: int, seed: int, gru: Any) -> TransformedEnv:
     """It marks the start of each episode, and carries the GRU's state from step to step."""
     env = GymBatch(settings.env, count, seed, settings.device)
     return TransformedEnv(env, Compose(InitTracker(), gru.make_tensordict_primer()))
@@ -90,7 +93,7 @@ def environment(settings: Settings, count: int, seed: int, gru: GRUModule) -> Tr
 
 def main(settings: Settings, rl: Any) -> None:
     size = settings.features
-    gru = GRUModule(size, size, in_key="embedding", out_key="features")
+    gru = rl.GRUModule(size, size, in_key="embedding", out_key="features")
     env = environment(settings, settings.envs, settings.seed, gru)
     if not isinstance(env.spaces.actions, gymnasium.spaces.Discrete):
         sys.exit(f"--env needs Discrete actions, found {env.spaces.actions}.")
@@ -136,6 +139,7 @@ def main(settings: Settings, rl: Any) -> None:
     else:
         train(loss, settings, Report(f"recurrent-{settings.algorithm}", settings))
     print(f"greedy return: {mean_return(environment(settings, 500, 10_000, gru), actor):.2f}")
+    export(actor, env, settings.export)
 
 
 if __name__ == "__main__":

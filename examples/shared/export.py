@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, unravel_key
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from .checkpoints import write_bytes
@@ -19,17 +19,17 @@ class Exportable:
 
 
 class Greedy(torch.nn.Module):
-    """From the tensors that an actor reads to its greedy actions."""
+    """From the tensors that an actor reads to its greedy actions, and any next states."""
 
-    def __init__(self, actor: Any, action_keys: list) -> None:
+    def __init__(self, actor: Any, out_keys: list) -> None:
         super().__init__()
-        self.actor, self.action_keys = actor, action_keys
+        self.actor, self.out_keys = actor, out_keys
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         state = TensorDict(dict(zip(self.actor.in_keys, inputs, strict=True)))
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             state = self.actor(state)
-        return tuple(state[key] for key in self.action_keys)
+        return tuple(state[key] for key in self.out_keys)
 
 
 def export(actor: Any, env: EnvBase, path: Path | None) -> None:
@@ -39,9 +39,11 @@ def export(actor: Any, env: EnvBase, path: Path | None) -> None:
     state = env.reset()[[0, 0]]  # a batch of one would be taken for a constant size
     inputs = tuple(state[key] for key in actor.in_keys)
     sizes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
-    policy = Greedy(actor, env.action_keys).eval()
+    later = [unravel_key(("next", key)) for key in actor.in_keys]
+    out_keys = [*env.action_keys, *(key for key in later if key in actor.out_keys)]
+    policy = Greedy(actor, out_keys).eval()
     program = torch.export.export(policy, inputs, dynamic_shapes=sizes, strict=False)
-    reads, writes = _names(actor.in_keys), _names(env.action_keys)
+    reads, writes = _names(actor.in_keys), _names(out_keys)
     if path.suffix == ".onnx":
         names = {"input_names": reads, "output_names": writes}
         model = torch.onnx.export(program, dynamo=True, verbose=False, **names).model_proto
