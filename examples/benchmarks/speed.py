@@ -17,6 +17,7 @@ from races.head import head_races
 from races.losses import loss_races
 from races.peak_memory import run_memory
 from races.race import Race, Settings
+from races.recurrent import recurrent_races
 from races.skipping import skipping_races
 from races.timing import interleave, operations, ratio
 from races.tokens import token_races
@@ -25,6 +26,7 @@ SOURCES = {
     "distribution": distribution_races,
     "loss": loss_races,
     "skip": skipping_races,
+    "recurrent": recurrent_races,
     "estimator": estimator_races,
     "tokens": token_races,
     "head": head_races,

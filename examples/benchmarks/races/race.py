@@ -12,7 +12,9 @@ import torch
 from common.machine import default_device
 from races.timing import Work
 
-Section = Literal["distribution", "loss", "skip", "estimator", "tokens", "head", "grpo", "memory"]
+Section = Literal[
+    "distribution", "loss", "skip", "recurrent", "estimator", "tokens", "head", "grpo", "memory"
+]
 
 
 @dataclass
