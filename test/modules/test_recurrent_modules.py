@@ -205,6 +205,20 @@ def test_a_wrong_entry_is_named(key, shape, message, mode):
         module(data.set(key, torch.zeros(shape)) if shape else data)
 
 
+def test_an_empty_batch():
+    module = build(safe, "GRUModule", default_recurrent_mode=True)
+    assert module(steps(module, (0, 5)))["y"].shape == (0, 5, HIDDEN)
+
+
+def test_a_step_compiles_whole_and_a_sequence_runs_under_compilation():
+    module = build(safe, "GRUModule", python_based=True)
+    for mode in (False, True):
+        data = steps(module, (2, 3), (2,))
+        compiled = torch.compile(module, backend="eager", fullgraph=not mode)
+        with set_recurrent_mode(mode):
+            torch.testing.assert_close(compiled(data.copy())["y"], module(data)["y"])
+
+
 def test_recurrent_mode_needs_time():
     module = build(safe, "GRUModule", default_recurrent_mode=True)
     with pytest.raises(ValueError, match=r"found batch size \[\]"):

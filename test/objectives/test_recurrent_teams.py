@@ -11,7 +11,14 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.collectors.utils import split_trajectories
 from torchrl.data import Binary, Categorical, Composite, Unbounded
-from torchrl.envs import Compose, EnvBase, InitTracker, TransformedEnv, check_env_specs
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    InitTracker,
+    PettingZooWrapper,
+    TransformedEnv,
+    check_env_specs,
+)
 from torchrl.modules import set_recurrent_mode
 
 import torchrl_safe as safe
@@ -195,3 +202,17 @@ def test_the_primer_finds_the_agents(kind, keys, state, shape):
     env = TransformedEnv(Skirmish(), Compose(InitTracker(), primer))
     check_env_specs(env)
     assert env.rollout(2, break_when_any_done=False)[state].shape == (2, 2, *shape, 1, SIZE)
+
+
+def test_it_collects_from_pettingzoo_whose_agents_have_flags_of_their_own():
+    game = pytest.importorskip("pettingzoo.classic.rps_v2").parallel_env(max_cycles=3)
+    env = PettingZooWrapper(game, group_map={"agents": game.possible_agents}, use_mask=True)
+    gru = safe.GRUModule(SIZE, 3, in_keys=[CODE, STATE], out_keys=[CODE, ("next", *STATE)])
+    embed = reads(lambda one_hot: one_hot[..., :SIZE].double(), SEEN, CODE)
+    act = reads(lambda code: code.argmax(-1), CODE, ("agents", "action"))
+    policy = TensorDictSequential(embed, gru, act)
+    env = TransformedEnv(env, Compose(InitTracker(), gru.make_tensordict_primer()))
+    data = next(iter(Collector(env, policy, frames_per_batch=7)))
+    assert data["is_init"].sum() == 3 and data[STATE].shape == (7, 2, 1, 3)
+    with set_recurrent_mode(True):
+        close(policy(data.clone())[CODE], data[CODE], 1e-12)

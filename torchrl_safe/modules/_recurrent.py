@@ -50,7 +50,7 @@ class Recurrent(TensorDictModuleBase):
         rows = starts.shape
         x = x.reshape(-1, x.shape[-1])
         states = [state.reshape(-1, *state.shape[-2:]) for state in states]
-        if self.recurrent_mode:
+        if self.recurrent_mode and starts.numel():
             y, states = run_sequences(self._layer, x, states, starts, time_dim)
         else:
             going_on = Mask(~starts.reshape(-1, 1, 1))
@@ -146,7 +146,8 @@ class _StatePrimer(TensorDictPrimer):
     """Learns from its environment which dimensions the module's input has before its features."""
 
     def __init__(self, primers: Composite, keys: list[NestedKey], features: int) -> None:
-        super().__init__(primers, expand_specs=True)
+        # The team's reset, as "is_init" is. TorchRL cannot choose if the agents have their own too.
+        super().__init__(primers, expand_specs=True, reset_key="_reset")
         self._states, self._keys, self._features = primers, keys, features
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
