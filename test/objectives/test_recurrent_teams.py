@@ -181,6 +181,52 @@ def test_a_loss_runs_each_life_on_its_own(name, is_padded, fill):
     assert_alike(ours, expected)
 
 
+@pytest.mark.parametrize("fill", ["zeros", "skip"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_nothing_of_one_life_reaches_the_next(name, fill):
+    policy, loss = build(name, gru := memory(), fill=fill)
+    data = collect(policy, gru, returns=True)
+    assert (data[ALIVE] & ~data[ALIVE].roll(1, 1) & ~data["is_init"])[:, 1:].any()
+    _, plain = build(name, TensorDictModule(Loop(gru.gru), [SEEN, STATE, OPENS], [CODE]))
+    assert_alike(results(loss, poisoned(data)), results(plain, with_lives_marked(data)))
+
+
+def central_critic(library):
+    torch.manual_seed(3)
+    trunk = library.GRUModule(AGENTS, SIZE, in_key="state", out_key="summary")
+    return TensorDictSequential(trunk, reads(nn.Linear(SIZE, 1), "summary", "state_value"))
+
+
+def test_a_state_that_the_team_shares_outlives_each_agent():
+    policy, _ = build("QMixer", gru := memory())
+    data, found = collect(policy, gru, returns=True), []
+    for library, key in [(safe, ALIVE), (stock, None)]:
+        options = {"value_network": central_critic(library), "deactivate_vmap": True}
+        with set_recurrent_mode(True):
+            gae = safe.GAE(gamma=0.9, lmbda=0.8, loss_mask_key=key, **options)
+            found.append(gae(data.clone())["advantage"])
+    close(*found, 1e-12)
+
+
+@pytest.mark.parametrize("other", ["TorchRL's", "another team's"])
+def test_a_module_that_cannot_restart_single_agents_gets_the_teams_flag(other):
+    policy, _ = build("QMixer", gru := memory())
+    data = collect(policy, gru)
+    for step in (data, data["next"]):
+        step.update(
+            {"foes": torch.randn(2, 10, 5, 4), "recurrent_state": torch.randn(2, 10, 5, 1, SIZE)}
+        )
+    second = safe.GRUModule(4, SIZE, in_key="foes", out_key="summary")
+    if other == "TorchRL's":
+        second, data = (
+            central_critic(stock),
+            data.exclude("recurrent_state", ("next", "recurrent_state")),
+        )
+    _, loss = build("QMixer", TensorDictSequential(second, gru))
+    with pytest.warns(UserWarning, match="An agent that comes back"):
+        assert loss(data)["loss"].isfinite()
+
+
 def test_training_sees_what_collection_saw():
     policy, _ = build("QMixer", gru := memory())
     data = collect(policy, gru)

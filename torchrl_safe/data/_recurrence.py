@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from ._alignment import fit, pad_right, previous
+from ._entries import Leaf, leaves
 
 STEPS = "steps_to_next_obs"
 
@@ -31,6 +33,30 @@ def restart(data: TensorDictBase, starts: Tensor) -> None:
     """Have a recurrent module take up the stored state at `starts`."""
     if (is_init := data.get("is_init", None)) is not None:
         data.set("is_init", is_init | pad_right(fit(starts, is_init.shape), is_init.ndim))
+
+
+def restart_agents(
+    data: TensorDictBase,
+    keep: Tensor,
+    networks: Iterable[nn.Module | None],
+    is_per_agent: Callable[[Leaf, Tensor], bool],
+) -> None:
+    """Give `"is_init"` an entry for each agent, so that no state runs across a death."""
+    modules: list[Any] = [m for m in _modules(networks) if getattr(m, "recurrent_mode", False)]
+    if not (ours := [module for module in modules if hasattr(module, "_state_keys")]):
+        return
+    states = leaves(data, [key for module in ours for key in module._state_keys])
+    teams = [leaf for leaf in states if leaf.tensor.ndim > data.batch_dims + 2]
+    if ours != modules or not all(is_per_agent(leaf, keep) for leaf in teams):
+        warnings.warn(
+            "An agent that comes back keeps its state, since another recurrent module needs one "
+            "'is_init' for the team. Import each from torchrl_safe, and run any other team's "
+            "before the loss.",
+            stacklevel=2,
+        )
+        return
+    returns = (keep & ~previous(keep, data.batch_dims - 1)).unsqueeze(-1)
+    data.set("is_init", pad_right(data.get("is_init"), returns.ndim) | returns)
 
 
 def restart_next(later: TensorDictBase, now: TensorDictBase) -> None:

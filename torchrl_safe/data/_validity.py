@@ -27,7 +27,7 @@ from ._alignment import (
 from ._entries import Leaf, leaves
 from ._keys import path, require
 from ._ownership import Ownership
-from ._recurrence import STEPS, restart, restart_next, run_along_time
+from ._recurrence import STEPS, restart, restart_agents, restart_next, run_along_time
 from ._stand_ins import filled, made_finite, made_in_range
 
 
@@ -181,6 +181,8 @@ class Validity(Mask):
                 starts = keep & ~previous(keep, data.batch_dims - 1)
                 x = x | pad_right(fit(starts, x.shape), x.ndim)
             leaf.replace(x)
+        if 0 < data.batch_dims < self.keep.ndim and data.get("is_init", None) is not None:
+            restart_agents(inputs, self.keep, networks, self.owners.is_per_agent)
         return inputs
 
     def next_inputs(

@@ -27,6 +27,10 @@ class Recurrent(TensorDictModuleBase):
     def _layer(self) -> nn.RNNBase:
         raise NotImplementedError
 
+    @property
+    def _state_keys(self) -> list[NestedKey]:
+        return self.in_keys[1:-1]
+
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the output and the next states: of one step, or in recurrent mode along time."""
@@ -88,7 +92,7 @@ class Recurrent(TensorDictModuleBase):
 
     def _states(self, data: TensorDictBase, x: Tensor) -> States:
         """The stored ones, or zeros if there are none."""
-        layer, keys = self._layer, self.in_keys[1:-1]
+        layer, keys = self._layer, self._state_keys
         count = layer.num_layers * (2 if layer.bidirectional else 1)
         sizes = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: len(keys)]
         shapes = [(*x.shape[:-1], count, size) for size in sizes]
@@ -133,13 +137,17 @@ class LSTMModule(Recurrent, modules.LSTMModule):
 def _starts(data: TensorDictBase, rows: Size) -> Tensor:
     """`"is_init"`, with an entry for each of the input's rows."""
     is_init = require(data, "is_init", "is_init", "Add TorchRL's InitTracker to the environment.")
-    starts = is_init.squeeze(-1) if is_init.ndim > data.batch_dims else is_init
+    starts = as_bool(is_init, "is_init")
+    if starts.ndim > len(rows) + 1:
+        starts = starts.flatten(len(rows)).all(-1)  # what agents share restarts when they all do
+    elif starts.ndim > data.batch_dims:
+        starts = starts.squeeze(-1)
     if starts.shape != rows[: starts.ndim]:
         raise ValueError(
             f"The entry 'is_init' has shape {tuple(is_init.shape)}, but needs one value for each "
             f"step, {(*data.batch_size, 1)}, or for each row of the input, {(*rows, 1)}."
         )
-    return pad_right(as_bool(starts, "is_init"), len(rows)).expand(rows)
+    return pad_right(starts, len(rows)).expand(rows)
 
 
 class _StatePrimer(TensorDictPrimer):
