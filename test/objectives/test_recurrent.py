@@ -48,8 +48,8 @@ class Critic(nn.Linear):
         return super().forward(torch.cat([features, action], -1))
 
 
-def memory():
-    return stock.GRUModule(FEATURES, SIZE, in_key="observation", out_key="features")
+def memory(library=stock):
+    return library.GRUModule(FEATURES, SIZE, in_key="observation", out_key="features")
 
 
 def build(name, gru, is_stepwise=False, deactivate_vmap=True, **options):
@@ -151,9 +151,10 @@ def test_flat_slices(name):
     assert_stepwise(name, gru, data, data)
 
 
+@pytest.mark.parametrize("library", [stock, safe], ids=["stock", "safe"])
 @pytest.mark.parametrize("name", ["DQN", "DiscreteSAC", "SAC"])
-def test_n_step_slices(name):
-    gru = memory()
+def test_n_step_slices(name, library):
+    gru = memory(library)
     data = slices(safe.MultiStep(0.99, 3)(episodes(gru, name)))
     assert_stepwise(name, gru, data, data)
 
@@ -163,8 +164,9 @@ def test_n_step_slices(name):
 @pytest.mark.parametrize(
     ("name", "fill"), [("DQN", "zeros"), ("DQN", "skip"), ("DiscreteSAC", "copy"), ("SAC", "skip")]
 )
-def test_padded_slices(name, fill, shape):
-    gru = memory()
+@pytest.mark.parametrize("library", [stock, safe], ids=["stock", "safe"])
+def test_padded_slices(name, fill, shape, library):
+    gru = memory(library)
     data = slices(episodes(gru, name), pad_output=True).reshape(shape)
     assert not data[MASK].all()
     for step in (data, data["next"]):
@@ -197,9 +199,10 @@ def test_a_masked_function_in_recurrent_mode():
         close(next_features(data), expected)
 
 
+@pytest.mark.parametrize("library", [stock, safe], ids=["stock", "safe"])
 @pytest.mark.parametrize("name", ["DiscreteSAC", "DiscreteIQL", "ClipPPO", "SAC", "TD3"])
-def test_the_error_under_vmap_names_the_remedy(name):
-    gru = memory()
+def test_the_error_under_vmap_names_the_remedy(name, library):
+    gru = memory(library)
     with pytest.raises(RuntimeError, match="Pass deactivate_vmap=True"):
         build(name, gru, deactivate_vmap=False)(slices(episodes(gru, name)))
 

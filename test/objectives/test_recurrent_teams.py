@@ -38,6 +38,7 @@ from support import (
     stock,
     with_moved_targets,
 )
+from torchrl_safe.testing import assert_no_leak
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
 AGENTS, SIZE = 3, 2
@@ -189,6 +190,11 @@ def test_nothing_of_one_life_reaches_the_next(name, fill):
     assert (data[ALIVE] & ~data[ALIVE].roll(1, 1) & ~data["is_init"])[:, 1:].any()
     _, plain = build(name, TensorDictModule(Loop(gru.gru), [SEEN, STATE, OPENS], [CODE]))
     assert_alike(results(loss, poisoned(data)), results(plain, with_lives_marked(data)))
+
+
+def test_the_audit_finds_no_leak():
+    policy, loss = build("QMixer", gru := memory(), unroll_targets=True)
+    assert_no_leak(loss, collect(policy, gru, returns=True, steps=5), ALIVE)
 
 
 def central_critic(library):

@@ -78,15 +78,12 @@ def _run_in_blocks(
     blocks = x.split([time * size for time, size in shapes])
     outputs, ended = [], []
     for block, (time, size) in zip(blocks, shapes, strict=True):
-        states, rest = zip(
-            *(state.split([size, len(state) - size]) for state in states), strict=True
-        )
-        ended.append(rest)
+        ended.append([state[size:] for state in states])
+        states = [state[:size] for state in states]
         y, states = _call(layer, block.unflatten(0, (time, size)).transpose(0, 1), states)
         outputs.append(y.transpose(0, 1).flatten(0, 1))
-    return torch.cat(outputs), [
-        torch.cat(parts) for parts in zip(states, *ended[::-1], strict=True)
-    ]
+    lasts = [torch.cat(parts) for parts in zip(states, *reversed(ended), strict=True)]
+    return torch.cat(outputs), lasts
 
 
 def _call(layer: nn.RNNBase, x: Any, states: States) -> tuple[Any, States]:
