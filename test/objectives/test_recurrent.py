@@ -174,6 +174,31 @@ def test_padded_slices(name, fill, shape, library):
     assert_stepwise(name, gru, data, data[data[MASK]].exclude(MASK), fill=fill)
 
 
+@since(15)
+@pytest.mark.parametrize("name", ["SAC", "TD3", "DDPG", "IQL", "REDQ", "TQC", "Reinforce"])
+def test_a_drop_in_keeps_the_rows_of_torchrls_module(name):
+    """Flattened, or with an episode at each padded step, its backward pass would be quadratic."""
+    gru, calls = memory(), []
+    data = slices(episodes(gru, name), pad_output=True).reshape(6, SLICE)
+    data["is_init"][~data[MASK]] = True
+    loss = build(name, gru)
+    assert (loss.fill, build(name, memory(safe)).fill) == ("copy", "skip")
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: calls.append(args[0]) if isinstance(module, nn.GRU) else None
+    ):
+        found = outputs(loss, data)
+    assert calls and all(isinstance(x, torch.Tensor) and x.shape[1] == SLICE for x in calls)
+    if name in ("DDPG", "IQL", "Reinforce"):  # the others draw noise for each row
+        assert_same(found, outputs(build(name, gru, fill="skip"), data))
+
+
+@since(13)
+def test_a_loss_or_a_network_that_mixes_rows_still_skips():
+    assert build("CrossQ", memory()).fill == "skip"
+    head = TensorDictModule(nn.BatchNorm1d(SIZE), ["features"], ["action"])
+    assert safe.BCLoss(TensorDictSequential(memory(), head)).fill == "skip"
+
+
 @pytest.mark.parametrize("name", ["DQN", "DDPG"])
 def test_rows_in_which_an_episode_ends(name):
     gru = memory()

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules import GRUModule, LSTMModule
 
 from ._alignment import fit, pad_right, previous
 from ._entries import Leaf, leaves
@@ -27,6 +28,16 @@ def are_recurrent(networks: Iterable[nn.Module | None]) -> bool:
 def run_along_time(networks: Iterable[nn.Module | None]) -> bool:
     """Only TorchRL's sequence modules say so. To another network, rows may be unrelated steps."""
     return any(getattr(module, "recurrent_mode", False) for module in _modules(networks))
+
+
+def are_better_in_rows(networks: Iterable[nn.Module | None]) -> bool:
+    """TorchRL's recurrent code is slow on a flat batch, which only batch statistics need."""
+    modules = list(_modules(networks))
+    return not any(hasattr(module, "running_mean") for module in modules) and any(
+        isinstance(module, GRUModule | LSTMModule)
+        and (not hasattr(module, "_state_keys") or module.recurrent_backend in ("scan", "triton"))
+        for module in modules
+    )
 
 
 def restart(data: TensorDictBase, starts: Tensor) -> None:

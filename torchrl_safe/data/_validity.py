@@ -175,8 +175,10 @@ class Validity(Mask):
             return inputs
         for leaf in leaves(inputs, _in_keys(networks) if keys is None else keys):
             keep = self.keep_for_leaf(leaf, data.batch_dims)
-            x = by_row(partial(filled, fill=self.fill), leaf.tensor, keep)
-            if leaf.key[-1] == "is_init" and data.batch_dims and run_along_time(networks):
+            is_flag = leaf.key[-1] == "is_init" and data.batch_dims and run_along_time(networks)
+            # A copied flag would make an episode of each masked step.
+            x = by_row(partial(filled, fill="zeros" if is_flag else self.fill), leaf.tensor, keep)
+            if is_flag:
                 # A recurrent state must not run from padding into the steps after it.
                 starts = keep & ~previous(keep, data.batch_dims - 1)
                 x = x | pad_right(fit(starts, x.shape), x.ndim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -15,12 +16,12 @@ from torchrl.objectives.value import TD0Estimator
 from .. import _compat
 from ..data._alignment import pad_right
 from ..data._keys import path
-from ..data._recurrence import STEPS, stored_next
+from ..data._recurrence import STEPS, are_better_in_rows, stored_next
 from ..data._time import AUTO_MASKS
 from ..data._validity import Validity
 from ..functional._mask import Mask
 from ._masked import Masked, would_count
-from ._shared.foreign import is_recurrent
+from ._shared.foreign import is_recurrent, networks_within
 from ._shared.policy import Policy, action_mask_keys, distribution
 from ._shared.pooling import refuse_group
 from ._shared.rules import Rules, refuse_to_skip
@@ -39,6 +40,17 @@ class TorchRLLoss(Masked):
     """
 
     _mask_rules = RULES
+    _is_slow_to_skip = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_slow_to_skip = are_better_in_rows(networks_within(self))
+
+    def _default_fill(self) -> str:
+        rules = self._mask_rules
+        can_mask = rules.masks_since <= _compat.VERSION or rules.takes_weights
+        is_exact = can_mask and self._batch_statistic() is None
+        return "copy" if self._is_slow_to_skip and is_exact else "skip"
 
     def _batch_statistic(self) -> str | None:
         """What the loss takes over the whole batch, whatever its mask."""
@@ -92,7 +104,7 @@ class SACLoss(TorchRLLoss, objectives.SACLoss):
         return super(TorchRLLoss, self).alpha_loss(log_prob)
 
     def _default_fill(self) -> str:
-        return "skip" if getattr(self, "value_network", None) is None else "copy"
+        return super()._default_fill() if getattr(self, "value_network", None) is None else "copy"
 
     def _check_can_skip(self, data: TensorDictBase) -> None:
         super()._check_can_skip(data)
