@@ -193,6 +193,7 @@ def test_it_stands_in_for_torchrls(kind):
         ("recurrent_state_c", (2, 5, 3, HIDDEN), r"'recurrent_state_c'.*needs \(2, 5, 3, 1, 4\)"),
         ("is_init", (2, 5, 2), r"'is_init' has shape \(2, 5, 2\)"),
         ("is_init", (2, 5, 2, 1), r"'is_init' has shape \(2, 5, 2, 1\)"),
+        ("is_init", (2, 5, 3, 2, 2), r"'is_init' has shape \(2, 5, 3, 2, 2\)"),
         ("x", (2, 5, 3, 7), r"'x' has shape \(2, 5, 3, 7\).*its 3 features"),
         ("is_init", None, "InitTracker"),
         ("recurrent_state_c", None, "'recurrent_state_c'.*both states, or neither"),

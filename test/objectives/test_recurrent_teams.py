@@ -192,6 +192,17 @@ def test_nothing_of_one_life_reaches_the_next(name, fill):
     assert_alike(results(loss, poisoned(data)), results(plain, with_lives_marked(data)))
 
 
+def test_a_policy_that_blanks_the_states_of_the_dead_forgets_in_collection_too():
+    policy, _ = build("QMixer", gru := memory())
+    later = ("next", *STATE)
+    forget = TensorDictModule(
+        lambda x, alive: x.where(alive[..., None, None], 0), [later, ALIVE], [later]
+    )
+    data = collect(TensorDictSequential(policy, forget), gru, returns=True)
+    is_back = data[ALIVE][:, 1:] & ~data[ALIVE][:, :-1]
+    assert is_back.any() and not data[STATE][:, 1:][is_back].any() and data[STATE].any()
+
+
 def test_the_audit_finds_no_leak():
     policy, loss = build("QMixer", gru := memory(), unroll_targets=True)
     assert_no_leak(loss, collect(policy, gru, returns=True, steps=5), ALIVE)

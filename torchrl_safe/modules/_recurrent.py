@@ -138,7 +138,7 @@ def _starts(data: TensorDictBase, rows: Size) -> Tensor:
     """`"is_init"`, with an entry for each of the input's rows."""
     is_init = require(data, "is_init", "is_init", "Add TorchRL's InitTracker to the environment.")
     starts = as_bool(is_init, "is_init")
-    if starts.ndim > len(rows) + 1:
+    if starts.ndim > len(rows) + 1 and starts.shape[-1] == 1:
         starts = starts.flatten(len(rows)).all(-1)  # what agents share restarts when they all do
     elif starts.ndim > data.batch_dims:
         starts = starts.squeeze(-1)

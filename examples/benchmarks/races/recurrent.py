@@ -48,7 +48,7 @@ def module_race(kind: str, device: str) -> Race:
     )
     entries = {name: both_passes(module, batch) for name, module in built.items()}
     title = f"{kind}Module, {ROWS} rows of {STEPS} steps, episodes of about {EPISODE}"
-    return Race(title, entries, {f"a bare nn.{kind}": bare}, max_rounds=7)
+    return Race(title, entries, {f"a bare nn.{kind}": bare}, max_rounds=5)
 
 
 def growth_race(device: str) -> Race:
