@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from shared.scoring import Distiller, Scorer, positions
 from torchrl_safe import MaskedCategorical, TokenPPOLoss, aggregate, group_advantages, masked_mean
+from torchrl_safe.testing import check_masks
 
 PROMPTS = (
     "The population of the town is",
@@ -173,6 +174,9 @@ def main(settings: Settings) -> None:
         metrics = {"reward": masked_mean(rewards, None, group=group)}
         for update in range(settings.updates):
             scored = actor(batch.copy())
+            if step == update == rank == 0:
+                for finding in check_masks(scored, loss).findings:
+                    print(f"check_masks: {finding}")
             out = loss(scored)
             if settings.teacher is not None:
                 out["teacher_kl"] = aggregate(scored["divergence"], batch["mask"], group=group)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import dispatch
+from torchrl.objectives.value import ValueEstimatorBase
 
 from ...data._keys import path
 from ...data._selection import Selection
@@ -80,8 +81,10 @@ def _run_on_rows(module: Any, call: Call) -> Any:
 def _select(module: Any, call: Call, valid: Validity) -> tuple[Selection, int]:
     """The rows that the term gets, and the dimension along which their time runs."""
     data = call.data
-    estimator = getattr(module, "_value_estimator", module)
-    time_dim = time_dim_of(data, call.arguments().get("time_dim"), estimator)
+    if isinstance(module, ValueEstimatorBase):
+        time_dim = time_dim_of(data, call.arguments().get("time_dim"), module)
+    else:
+        time_dim = time_dim_of(data, None, module._value_estimator)
     if module.fill != "skip" or valid.keep is None:
         return Selection(valid, data.batch_size), time_dim
     module._check_can_skip(data)
