@@ -126,12 +126,16 @@ def train_off_policy(
     prepare: Prepare = lambda batch: batch,
     exploration: Any = None,
     sampler: Any = None,
+    capacity: int | None = None,
     **collector_options: Any,
 ) -> None:
-    """`exploration` is a part of `actor` to anneal after each batch, such as an `EGreedyModule`."""
+    """`exploration` is a part of `actor` to anneal after each batch, such as an `EGreedyModule`.
+
+    The buffer keeps the last `capacity` frames, or by default all.
+    """
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
     targets = SoftUpdate(loss, eps=settings.polyak)
-    capacity = max(settings.frames, report.frames) + settings.frames_per_batch
+    capacity = (capacity or max(settings.frames, report.frames)) + settings.frames_per_batch
     # Only a TensorDictReplayBuffer marks in the batch where a sampler's slices start.
     buffer = (ReplayBuffer if sampler is None else TensorDictReplayBuffer)(
         storage=LazyTensorStorage(capacity, device=settings.device),

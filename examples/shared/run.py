@@ -38,6 +38,8 @@ PACKAGES = (
     "pettingzoo",
     "benchmarl",
     "vmas",
+    "jax",
+    "jaxmarl",
 )
 # Settings that are not taken over from a saved run, and those that may change when it resumes.
 PATHS, PLACE = ("out", "overwrite", "resume", "evaluate", "export"), ("device", "threads")
@@ -172,6 +174,9 @@ def _folder(settings: RunSettings, default: Path, about: bytes) -> Path:
 class Report:
     """A run's progress bar, TensorBoard log and checkpoints; at its end, the curve and its plot."""
 
+    # What the curve shows, and the entry that holds it at an episode's end.
+    measure, entry = "return", "episode_return"
+
     def __init__(self, name: str, settings: RunSettings) -> None:
         self.title = f"{name}-{settings.env}-{settings.impl}-seed{settings.seed}"
         self.resumed = checkpoints.read_state(settings.resume) if settings.resume else {}
@@ -206,7 +211,7 @@ class Report:
 
     def record(self, batch: TensorDictBase) -> None:
         """Note the mean return of the episodes that ended in a batch, or else the last one."""
-        ended = batch["next", "episode_return"][batch["next", "done"]]
+        ended = batch["next", self.entry][batch["next", "done"]]
         self.advance(batch.numel(), ended.mean().item() if len(ended) else None)
 
     def advance(self, frames: int, latest: float | None) -> None:
@@ -215,8 +220,8 @@ class Report:
         if latest is not None or self.curve:
             latest = self.curve[-1][1] if latest is None else latest
             self.curve.append((self.frames, latest))
-            self.logger.log_scalar("return", latest, self.frames)
-            self.bar.set_postfix_str(f"return {latest:.2f}", refresh=False)
+            self.logger.log_scalar(self.measure, latest, self.frames)
+            self.bar.set_postfix_str(f"{self.measure} {latest:.2f}", refresh=False)
         self.bar.update(frames)
 
     def end_batch(self, loss: torch.nn.Module, metrics: TensorDictBase | None) -> None:
@@ -240,11 +245,11 @@ class Report:
         speed = (self.frames - self.first_frame) / (time.perf_counter() - self.start)
         self._checkpoint(loss)
         self.logger.experiment.close()
-        rows = "".join(f"{x},{y}\n" for x, y in [("frames", "return"), *self.curve])
+        rows = "".join(f"{x},{y}\n" for x, y in [("frames", self.measure), *self.curve])
         checkpoints.write_bytes(rows.encode(), self.folder / checkpoints.CURVE)
         figure = Figure(layout="tight")
-        axes = figure.subplots(subplot_kw={"xlabel": "frames", "ylabel": "training return"})
-        axes.set_title(self.title)
+        axes = figure.subplots()
+        axes.set(title=self.title, xlabel="frames", ylabel=f"training {self.measure}")
         axes.plot(*zip(*self.curve, strict=True))
         figure.savefig(image := io.BytesIO(), format="png")
         checkpoints.write_bytes(image.getbuffer(), self.folder / checkpoints.PLOT)
