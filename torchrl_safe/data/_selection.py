@@ -58,6 +58,7 @@ class Selection:
             fill="copy" if is_empty else "zeros",
             owners=valid.owners,
             seams=None if is_whole else _seams(time, others),
+            team=valid.team and valid.team.along(0),
         )
         return Selection(flat, batch, index, is_empty)
 

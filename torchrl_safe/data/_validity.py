@@ -29,6 +29,7 @@ from ._keys import path, require
 from ._ownership import Ownership
 from ._recurrence import STEPS, restart, restart_agents, restart_next, run_along_time
 from ._stand_ins import filled, made_finite, made_in_range
+from ._teams import Team, survivors
 
 
 @dataclass(eq=False)
@@ -45,6 +46,8 @@ class Validity(Mask):
     seams: Tensor | None = None
     # The flags in which gaps were marked for code that is not ours, each with what it was.
     marked: tuple[tuple[Tensor, Tensor], ...] = ()
+    # Set if the agents share one return.
+    team: Team | None = None
     # A loss clears many tensors of a few shapes. A list, since a traced size cannot be hashed.
     _fitted: list[tuple[Any, Tensor]] = field(default_factory=list, init=False, repr=False)
 
@@ -58,6 +61,9 @@ class Validity(Mask):
         self._fitted.append((shape, keep := pad_right(fit(self.keep, shape), len(shape))))
         return keep
 
+    def is_per_agent(self, data: TensorDictBase) -> bool:
+        return self.keep is not None and self.keep.ndim > data.batch_dims
+
     def within(self, keep: Tensor | None) -> Validity:
         """What counts here and in `keep` as well."""
         if keep is None:
@@ -66,7 +72,7 @@ class Validity(Mask):
             check_lined_up(self.keep, keep.shape)
             ndim = max(keep.ndim, self.keep.ndim)
             keep = pad_right(keep, ndim) & pad_right(self.keep, ndim)
-        facts = self.group, self.fill, self.seams, self.marked
+        facts = self.group, self.fill, self.seams, self.marked, self.team
         return Validity(keep, None, *facts, owners=self.owners)
 
     def spread_over(self, data: TensorDictBase) -> Tensor:
@@ -201,7 +207,10 @@ class Validity(Mask):
         its NaN and ±inf, and any index beyond those of the other states. That is done to what
         `networks` read, and to the entries in `also`.
         """
-        inputs = self.inputs(require(data, "next", "next", "Pass whole transitions."), *networks)
+        later = require(data, "next", "next", "Pass whole transitions.")
+        if self.team is not None and (there := survivors(self, data, keys)).is_per_agent(data):
+            later = there.inputs(later, keys=_in_keys(networks))
+        inputs = self.inputs(later, *networks)
         if data.get("is_init", None) is not None and run_along_time(networks):
             restart_next(inputs, self.inputs(data, *networks, keys=["is_init", STEPS]))
         continuing = self.continuing(data, keys)

@@ -20,6 +20,16 @@ else:
     Group = Any  # some builds of torch have no ProcessGroup
 
 
+class SharedGroup:
+    """Holds a process group, which cannot be copied."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SharedGroup:
+        return self
+
+
 @dataclass
 class Rank:
     """This process, during a call of code that may take statistics over the ranks."""

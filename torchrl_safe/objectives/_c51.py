@@ -11,6 +11,7 @@ from torchrl import objectives
 
 from ..data._alignment import with_ndim
 from ..data._keys import path, require
+from ..data._teams import shared, survivors, whole_team
 from ..data._validity import Validity
 from ..functional._critics import chosen_value
 from ..functional._mask import widen
@@ -30,7 +31,8 @@ class DistributionalDQNLoss(MaskedLoss, objectives.DistributionalDQNLoss):
     uneven steps.
 
     It takes TorchRL's arguments, and `loss_mask_key`, `fill`, `group` and `agent_keys` as `PPOLoss`
-    does.
+    does. After `make_value_estimator(cooperative=True)`, an agent that is absent from the next
+    state has the mixture of the others' distributions there.
     """
 
     def forward(self, input_tensordict: TensorDictBase) -> TensorDictBase:
@@ -51,6 +53,13 @@ class DistributionalDQNLoss(MaskedLoss, objectives.DistributionalDQNLoss):
         data.set(keys.priority, loss.detach().unsqueeze(-1), inplace=True)
         return TensorDict(loss=q.acting.reduce(loss, self.reduction, priority_weight(self, data)))
 
+    def make_value_estimator(
+        self, value_type: Any = None, *, cooperative: bool | None = None, **hyperparams: Any
+    ) -> Any:
+        """It has no estimator, and keeps `cooperative` itself."""
+        self._cooperative = cooperative
+        return super().make_value_estimator(value_type, **hyperparams)
+
     def _target(
         self, data: TensorDictBase, acting: Validity, after: QValues, best: Tensor
     ) -> Tensor:
@@ -68,6 +77,9 @@ class DistributionalDQNLoss(MaskedLoss, objectives.DistributionalDQNLoss):
             discount = discount ** acting.clear(with_ndim(steps, probs.ndim))
         # Where nothing follows, every atom lands on the reward, whatever its probability.
         going_on = acting.continuing(data, keys).within(after.acting.keep)
+        if acting.team is not None:
+            there = survivors(acting, data, keys).within(after.acting.keep)
+            probs, going_on = shared(probs, there, data), whole_team(there, data)
         values = acting.clear(widen(reward)) + going_on.clear(discount * support.expand_as(probs))
         return project(going_on.clear(probs, 1 / len(support)), values, support)
 

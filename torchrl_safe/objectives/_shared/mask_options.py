@@ -11,10 +11,11 @@ from tensordict.utils import NestedKey
 
 from ...data._keys import Key, listed, path, require
 from ...data._ownership import Ownership
-from ...data._time import AUTO_MASKS
+from ...data._teams import Team
+from ...data._time import AUTO_MASKS, time_dim_of
 from ...data._validity import Validity
 from ...functional._checks import check_choice
-from ...functional._distributed import Group
+from ...functional._distributed import Group, SharedGroup
 from .frames import frame_of, is_running
 from .rules import Rules, title, warn_once
 from .signatures import refuse_unknown
@@ -22,16 +23,7 @@ from .terms import cover
 
 Fill: TypeAlias = Literal["zeros", "copy", "skip"]
 MaskKey: TypeAlias = NestedKey | list[NestedKey] | None
-
-
-class _Shared:
-    """Holds a process group, which cannot be copied."""
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Shared:
-        return self
+_Shared = SharedGroup  # its name in the pickles of earlier releases
 
 
 class MaskOptions(TensorDictModuleBase):
@@ -41,7 +33,7 @@ class MaskOptions(TensorDictModuleBase):
     _loss_mask_key: MaskKey = "auto"
     _fill: str | None = "zeros"  # None if the user has not chosen
     _agent_keys: list[NestedKey] | None = None
-    _ranks: _Shared | None = None
+    _ranks: SharedGroup | None = None
     _guessed: list[Key] = []  # noqa: RUF012 - what it has warned of; each instance gets its own
     _mask_rules = Rules()
 
@@ -122,12 +114,12 @@ class MaskOptions(TensorDictModuleBase):
 
     @group.setter
     def group(self, group: Group) -> None:
-        self._ranks = None if group is None else _Shared(group)
+        self._ranks = None if group is None else SharedGroup(group)
 
     @property
     def in_keys(self) -> list[NestedKey]:
         keys = list(self._data_keys())
-        for key in self._named_mask_keys():
+        for key in [*self._named_mask_keys(), *_next_mask_keys(self)]:
             if path(key) not in [path(known) for known in keys]:
                 keys.append(key)
         return keys
@@ -162,6 +154,7 @@ class MaskOptions(TensorDictModuleBase):
             group = None if self._ranks is None else self._ranks.group
             fill = "copy" if self.fill == "copy" else "zeros"
             valid = Validity(group=group, fill=fill, owners=_ownership(self, data))
+            valid.team = _team(self, data)
             if not keys:
                 _warn_of_a_mask_that_is_not_read(self, data)
         for key in keys:
@@ -191,6 +184,28 @@ def _warn_of_a_mask_that_is_not_read(module: MaskOptions, data: TensorDictBase) 
                 f"{title(module)} does not read the entry 'mask', so every step counts. If that "
                 'marks the padding, pass loss_mask_key="mask", or else loss_mask_key=None.',
             )
+
+
+def _bootstrapper(module: MaskOptions) -> Any:
+    return getattr(module, "_value_estimator", None) or module
+
+
+def _next_mask_keys(module: MaskOptions) -> list[Key]:
+    """Where a team's return reads who has left."""
+    if not getattr(_bootstrapper(module), "_cooperative", None):
+        return []
+    return [path("next", key) for key in module._named_mask_keys() if key not in AUTO_MASKS]
+
+
+def _team(module: MaskOptions, data: TensorDictBase) -> Team | None:
+    estimator = _bootstrapper(module)
+    if not getattr(estimator, "_cooperative", None):
+        return None
+    # For a one-step target, a flat batch without a name may be a replay sample.
+    is_sequence = data.batch_dims > 1 or "time" in data.names
+    is_sequence |= getattr(estimator, "_sums_over_time", False)
+    time_dim = time_dim_of(data, None, estimator) if is_sequence else None
+    return Team(_next_mask_keys(module), time_dim)
 
 
 def _ownership(module: MaskOptions, data: TensorDictBase) -> Ownership:

@@ -40,13 +40,22 @@ class MaskedLoss(MaskOptions):
         if name in _BRIEFING:
             _brief_estimator(self, [name])
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
-        """As in TorchRL. The estimator takes this loss's mask, and applies it in the same way."""
+    def make_value_estimator(
+        self, value_type: Any = None, *, cooperative: bool | None = None, **hyperparams: Any
+    ) -> Any:
+        """As in TorchRL. The estimator takes this loss's mask, and `cooperative` as `GAE` does."""
         result = super().make_value_estimator(value_type, **hyperparams)
         theirs = self._value_estimator
         if type(theirs) in ESTIMATORS and not isinstance(value_type, ValueEstimatorBase):
             self._value_estimator = _counterpart(theirs, hyperparams)
         _brief_estimator(self, _BRIEFING)
+        if cooperative is not None and is_ours(self._value_estimator):
+            self._value_estimator.cooperative = cooperative
+        elif cooperative:
+            raise TypeError(
+                "`cooperative` needs one of torchrl_safe's estimators, found "
+                f"{type(self._value_estimator)}. Pass one of those, or one of `ValueEstimators`."
+            )
         return result
 
     def _mask_keys(self, data: TensorDictBase) -> list[NestedKey]:

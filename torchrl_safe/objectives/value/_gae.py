@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import value as stock
 
 from ... import _compat
+from ...data._teams import shared
 from ...data._validity import Validity
 from ...functional._mask import Dims, Mask, widen
 from ...functional._returns import generalized_advantages
@@ -23,7 +26,13 @@ class GAE(MaskedEstimator, stock.GAE):
     never reads its next value. `average_gae` uses the valid steps alone. One scan serves whatever
     `vectorized` says.
 
-    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
+    It takes TorchRL's arguments, the four that `PPOLoss` adds, and one more.
+
+    Args:
+        cooperative: Whether the agents share one return, which outlives each of them. An absent
+            agent then has the mean reward and value of those that are there. With False, each has
+            a return of its own. None is False, and warns once where agents that have a mask share
+            a reward.
     """
 
     def value_estimate(
@@ -46,13 +55,13 @@ class GAE(MaskedEstimator, stock.GAE):
         next_value: Tensor,
         time_dim: int | None,
     ) -> tuple[Tensor, Tensor]:
-        steps = self._steps(data, valid, next_value, time_dim)
+        steps = self._steps(data, valid, next_value, time_dim, value)
         reward, next_value, done, gamma, time_dim, _ = steps
-        value, lmbda = widen(value), self._coefficient("lmbda", reward)
+        value, lmbda = shared(widen(value), valid, data), self._coefficient("lmbda", reward)
         if self.auto_reset_env:
             # The next observation is another episode's, so a truncated step's own value stands in.
             truncated = self._per_agent(self._flag(data, valid, "truncated").clone(), value)
-            reward = reward + gamma * Mask(truncated).clear(value)
+            reward = reward + gamma * shared(Mask(truncated).clear(value), valid, data)
             next_value = Mask(~done).clear(next_value)
         advantage = generalized_advantages(
             reward, value, next_value, steps.ends(), gamma, lmbda, time_dim
@@ -78,11 +87,11 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
     """
 
     def _steps(
-        self, data: TensorDictBase, valid: Validity, next_value: Tensor, time_dim: int | None
+        self, data: TensorDictBase, valid: Validity, next_value: Tensor, *rest: Any
     ) -> Steps:
         if valid.seams is not None and not -next_value.ndim < self.agent_dim < 0:
             raise refuse_to_skip("agent_dim", self.agent_dim)
-        return super()._steps(data, valid, next_value, time_dim)
+        return super()._steps(data, valid, next_value, *rest)
 
     def _per_agent(self, signal: Tensor, value: Tensor) -> Tensor:
         return self._broadcast_to_agents(signal, value, self.agent_dim)

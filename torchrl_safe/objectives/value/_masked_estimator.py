@@ -25,6 +25,7 @@ from ...functional._groups import GroupedMask
 from ...functional._mask import Dims, Mask, widen
 from .._shared.frames import frame_of
 from .._shared.mask_options import MaskOptions
+from ._cooperative import team_steps
 
 _common_in_keys = stock.ValueEstimatorBase.in_keys.fget
 
@@ -47,12 +48,27 @@ class Steps(NamedTuple):
 class MaskedEstimator(MaskOptions):
     """Evaluates and clears the steps. A subclass writes `_advantage`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    _cooperative: bool | None = None
+    _sums_over_time = True
+
+    def __init__(self, *args: Any, cooperative: bool | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.cooperative = cooperative
         for name in ("gamma", "lmbda", "rho_thresh", "c_thresh"):
             rate = torch.as_tensor(getattr(self, name, 0))
             if not rate.is_meta and not (rate >= 0).all():
                 raise ValueError(f"`{name}` must be 0 or more, found {rate.tolist()}.")
+
+    @property
+    def cooperative(self) -> bool | None:
+        """Whether the agents share one return. None, which nobody has chosen, counts as False."""
+        return self._cooperative
+
+    @cooperative.setter
+    def cooperative(self, cooperative: bool | None) -> None:
+        if not isinstance(cooperative, bool | None):
+            raise TypeError(f"`cooperative` must be True, False or None, found {cooperative!r}.")
+        self._cooperative = cooperative
 
     @dispatch
     def forward(
@@ -116,6 +132,7 @@ class MaskedEstimator(MaskOptions):
             raise ValueError("`tensordict` needs a time dimension, found batch size [].")
         valid = self._validity(data)
         time_dim = self._time_dim(data, valid, time_dim)
+        valid.team = valid.team and valid.team.along(time_dim)
         _compat.check_recurrent_inputs(self, data, time_dim)
         key, next_key = self.tensor_keys.value, path("next", self.tensor_keys.value)
         if self.value_network is None:
@@ -154,8 +171,8 @@ class MaskedEstimator(MaskOptions):
         At a seam it cannot. Nor can it under a mask for each agent, where the others' inputs
         would meet the terminal observation of one that has died.
         """
-        is_per_agent = valid.keep is not None and valid.keep.ndim > data.batch_dims
-        return time_dim == data.batch_dims - 1 and not is_per_agent and valid.seams is None
+        is_last = time_dim == data.batch_dims - 1
+        return is_last and not valid.is_per_agent(data) and valid.seams is None
 
     def _lend_next_inputs(self, inputs: TensorDictBase, valid: Validity, time_dim: int) -> None:
         """A shifted call takes a step's next value from the slot after it.
@@ -197,7 +214,12 @@ class MaskedEstimator(MaskOptions):
         return data
 
     def _steps(
-        self, data: TensorDictBase, valid: Validity, next_value: Tensor, time_dim: int | None
+        self,
+        data: TensorDictBase,
+        valid: Validity,
+        next_value: Tensor,
+        time_dim: int | None,
+        value: Tensor | None = None,
     ) -> Steps:
         keys = self.tensor_keys
         reward = require(data, path("next", keys.reward), "reward")
@@ -220,7 +242,8 @@ class MaskedEstimator(MaskOptions):
             )
         time_dim = self._time_dim(data, valid, time_dim)
         next_value = Mask(~terminated).clear(valid.clear(widen(next_value)))
-        return Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim, valid)
+        steps = Steps(valid.clear(widen(reward)), next_value, done, gamma, time_dim, valid)
+        return team_steps(self, steps, data, value)
 
     def _steps_skipped(self, data: TensorDictBase) -> Tensor | None:
         """Some of TorchRL's losses leave this entry out of what they hand their estimator."""

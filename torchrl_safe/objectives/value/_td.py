@@ -7,6 +7,7 @@ from torch import Tensor
 from torchrl.objectives import value as stock
 
 from ...data._keys import path, require
+from ...data._teams import shared
 from ...data._validity import Validity
 from ...functional._returns import lambda_returns
 from .._shared.signatures import drop_in
@@ -42,16 +43,21 @@ class TemporalDifference(MaskedEstimator):
         next_value: Tensor,
         time_dim: int | None,
     ) -> tuple[Tensor, Tensor]:
-        target = self._target(data, valid, next_value, time_dim)
+        target = self._target(data, valid, next_value, time_dim, value)
         return target - value, target
 
     def _target(
-        self, data: TensorDictBase, valid: Validity, next_value: Tensor, time_dim: int | None
+        self,
+        data: TensorDictBase,
+        valid: Validity,
+        next_value: Tensor,
+        time_dim: int | None,
+        value: Tensor | None = None,
     ) -> Tensor:
-        steps = self._steps(data, valid, next_value, time_dim)
+        steps = self._steps(data, valid, next_value, time_dim, value)
         if self.average_rewards:
             reward = self._standardize(steps.reward, data, valid, self._REWARD_EPS)
-            steps = steps._replace(reward=reward)
+            steps = steps._replace(reward=shared(reward, valid, data))
         return self._returns(steps)
 
     def _returns(self, steps: Steps) -> Tensor:
@@ -61,6 +67,8 @@ class TemporalDifference(MaskedEstimator):
 @drop_in
 class TD0Estimator(TemporalDifference, stock.TD0Estimator):
     """TorchRL's `TD0Estimator`, masked as `GAE` is."""
+
+    _sums_over_time = False
 
     def _returns(self, steps: Steps) -> Tensor:
         return steps.reward + steps.gamma * steps.next_value

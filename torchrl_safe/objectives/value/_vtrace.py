@@ -12,6 +12,7 @@ from torchrl.objectives import value as stock
 
 from ...data._keys import listed, require
 from ...data._recurrence import are_recurrent
+from ...data._teams import shared
 from ...data._validity import Validity
 from ...functional._mask import widen
 from ...functional._off_policy import vtrace
@@ -27,8 +28,8 @@ class VTrace(MaskedEstimator, stock.VTrace):
     The importance ratio is that of the stored action, as in the paper, where TorchRL takes an
     action that the actor chooses anew. It has no gradient, and is 1 where no action is legal.
 
-    It takes TorchRL's arguments, and `loss_mask_key`, `fill`, `group` and `agent_keys` as `PPOLoss`
-    does.
+    It takes TorchRL's arguments, and `loss_mask_key`, `fill`, `group`, `agent_keys` and
+    `cooperative` as `GAE` does.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -61,12 +62,19 @@ class VTrace(MaskedEstimator, stock.VTrace):
         next_value: Tensor,
         time_dim: int | None,
     ) -> tuple[Tensor, Tensor]:
-        steps = self._steps(data, valid, next_value, time_dim)
+        steps = self._steps(data, valid, next_value, time_dim, value)
         reward, next_value, _, gamma, time_dim, _ = steps
         ratio = self._ratio(data, valid, value.ndim - 1).unsqueeze(-1)
         rho, c = (ratio.clamp_max(self._coefficient(x, ratio)) for x in ("rho_thresh", "c_thresh"))
         advantage, target = vtrace(
-            reward, widen(value), next_value, steps.ends(), gamma, rho, c, time_dim
+            reward,
+            shared(widen(value), valid, data),
+            next_value,
+            steps.ends(),
+            gamma,
+            rho,
+            c,
+            time_dim,
         )
         if self.average_adv:
             advantage = self._standardize(advantage, data, valid, 1e-5)

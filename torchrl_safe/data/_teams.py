@@ -1,0 +1,84 @@
+"""The return that a team shares: who is there in the next state, and what stands in for the rest.
+
+The agents lie along the first dimension after the batch's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from ._alignment import any_within, pad_right
+from ._keys import Key, path, require
+from ._time import following
+
+if TYPE_CHECKING:
+    from ._validity import Validity
+
+
+@dataclass(frozen=True)
+class Team:
+    """Where to read that an agent has left."""
+
+    next_masks: list[Key]
+    time_dim: int | None  # None if neighbouring rows may be unrelated steps
+
+    def along(self, time_dim: int) -> Team:
+        return self if self.time_dim is None else replace(self, time_dim=time_dim)
+
+
+def survivors(valid: Validity, data: TensorDictBase, keys: Any) -> Validity:
+    """The agents that count, and are there in the next state too."""
+    assert valid.team is not None
+    dims, staying = data.batch_dims, valid
+    for key in valid.team.next_masks:
+        if (mask := data.get(key, None)) is not None and mask.shape[dims:].numel() > 1:
+            staying = staying.within_entry(data, key)
+    going_on, stays = valid.continuing(data, keys), staying.keep
+    if stays is None or stays.ndim <= dims:
+        return going_on
+    if (later := at_following_step(valid, data, keys)) is not None:
+        stays = stays & pad_right(later | ~later.any(dims, keepdim=True), stays.ndim)
+    # PettingZoo removes whoever is truncated. A mask that keeps some at the end names the dead.
+    names_the_dead = is_over(valid, data, keys) & any_within(stays, dims)
+    is_truncated = _done(valid, data, keys) & ~names_the_dead.unsqueeze(-1)
+    return going_on.within(stays | pad_right(is_truncated, stays.ndim))
+
+
+def at_following_step(valid: Validity, data: TensorDictBase, keys: Any) -> Tensor | None:
+    """The agents that count at the episode's following step; none where the batch lacks it."""
+    assert valid.team is not None
+    if valid.team.time_dim is None or valid.keep is None or not valid.is_per_agent(data):
+        return None
+    ends = is_over(valid, data, keys)
+    ends = ends if valid.seams is None else ends | valid.seams
+    return following(valid.keep, valid.team.time_dim) & ~pad_right(ends, valid.keep.ndim)
+
+
+def shared(x: Tensor, there: Validity, data: TensorDictBase) -> Tensor:
+    """`x`, in which each absent member of a team has the mean of those that are there, or 0."""
+    if there.team is None or not there.is_per_agent(data):
+        return x
+    return there.clear(x, there.on_this_rank(x).mean(x, data.batch_dims, keepdim=True))
+
+
+def whole_team(valid: Validity, data: TensorDictBase) -> Validity:
+    """Every agent of the steps in which one counts."""
+    keep = None if valid.keep is None else any_within(valid.keep, data.batch_dims)
+    return replace(valid, keep=keep)
+
+
+def is_over(valid: Validity, data: TensorDictBase, keys: Any) -> Tensor:
+    """The steps after which no agent goes on, padding among them."""
+    going_on = valid.within(~_done(valid, data, keys)).keep
+    assert going_on is not None
+    return ~any_within(going_on, data.batch_dims)
+
+
+def _done(valid: Validity, data: TensorDictBase, keys: Any) -> Tensor:
+    """`[*batch, agents]`, or `[*batch, 1]` if the flag is the team's."""
+    key, ndim = path("next", keys.done), data.batch_dims + 1
+    return any_within(pad_right(valid.as_flag(require(data, key, "done"), key), ndim), ndim)
