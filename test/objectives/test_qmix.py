@@ -133,3 +133,34 @@ def test_flags_for_each_agent_are_refused_by_name():
         data["next", flag] = torch.zeros(8, 3, 1, dtype=torch.bool)
     with pytest.raises(ValueError, match="`reward`, `done` and `terminated` must have the shape"):
         loss(data)
+
+
+@pytest.mark.parametrize("action_space", ["categorical", "one-hot"])
+def test_double_dqn_values_the_trained_networks_legal_choice(action_space):
+    loss = build(safe, "vdn", action_space, double_dqn=True, loss_mask_key=ALIVE)
+    data = team_q_batch((32,), one_hot=action_space == "one-hot")
+    for step in (data, data["next"]):
+        step[ALIVE] = (torch.rand(32, 3) < 0.7).index_fill(1, torch.tensor(0), True)
+
+    def q_values(params, step):
+        with params.data.to_module(loss.local_value_network):
+            return loss.local_value_network[0](step.copy())["agents", "action_value"]
+
+    now, later = data["agents"], data["next"]
+    ranked = q_values(loss.local_value_network_params, later)
+    best = ranked.masked_fill(~later["agents", "action_mask"], -torch.inf).argmax(-1, True)
+    each = q_values(loss.target_local_value_network_params, later).gather(-1, best)[..., 0]
+    next_value = (each * (now["alive"] & later[ALIVE])).sum(-1, True) * ~later["terminated"]
+    action = now["action"] if action_space == "categorical" else now["action"].argmax(-1)
+    chosen = q_values(loss.local_value_network_params, data).gather(-1, action[..., None])[..., 0]
+    error = (chosen * now["alive"]).sum(-1, True) - later["reward"] - 0.9 * next_value
+    close(loss(data)["loss"], error.square().mean())
+    loss.double_dqn = False
+    assert not torch.isclose(loss(data)["loss"], error.square().mean())
+    loss.double_dqn = True
+    assert_no_leak(loss, data, ALIVE)
+
+
+def test_double_dqn_needs_a_target_network():
+    with pytest.raises(ValueError, match="`double_dqn=True` needs a target network"):
+        build(safe, double_dqn=True, delay_value=False)

@@ -31,13 +31,27 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     as long as one agent does. In the next state an agent is also masked if `"next"` holds the
     agents' mask and says so, unless that mask removes the whole team at an episode's end.
 
-    It takes TorchRL's arguments, and the four that `PPOLoss` adds.
+    It takes TorchRL's arguments, the four that `PPOLoss` adds, and two more.
+
+    Args:
+        double_dqn: Let the trained network choose each agent's next action, and the target network
+            value it (van Hasselt et al. 2016). It needs `delay_value=True`.
+        unroll_targets: As in `DQNLoss`.
     """
+
+    double_dqn = False
+
+    def __init__(self, *args: Any, double_dqn: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if double_dqn and not self.delay_value:
+            raise ValueError("`double_dqn=True` needs a target network. Pass delay_value=True.")
+        self.double_dqn = double_dqn
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
         valid, evaluate = self._validity(tensordict), self._q_function(self._mixer_reads_more())
+        valid.team = None  # the mixer's value is the team's, whatever `cooperative` says
         current = valid.inputs(tensordict, self.local_value_network, self.mixer_network)
         q = evaluate(current, self.local_value_network_params, valid, is_trained=True)
 
@@ -78,8 +92,11 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     def _next_value(self, evaluate: QFunction, current: TensorDictBase, valid: Validity) -> Tensor:
         keys = self.tensor_keys
         later = valid.next_inputs(current, keys, self.local_value_network, self.mixer_network)
+        online = None
+        if self.double_dqn:
+            online = evaluate(later.copy(), self.local_value_network_params.data, valid)
         q = evaluate(later, self.target_local_value_network_params, valid)
-        each = q.best(keys.local_value)
+        each = q.best(keys.local_value) if online is None else q.of(online.best_action())
         return self._mix(later, each, q.acting, self.target_mixer_network_params)
 
     def _mix(self, inputs: TensorDictBase, each: Tensor, acting: Validity, params: Any) -> Tensor:
