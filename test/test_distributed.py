@@ -13,6 +13,7 @@ from torchrl.modules.distributions import LLMMaskedCategorical
 import torchrl_safe as safe
 from support import (
     ACTIONS,
+    FEATURES,
     IS_OLD,
     MASK,
     NAN,
@@ -58,6 +59,8 @@ class Step(torch.nn.Module):
             self.loss = safe.DiscreteSACLoss(masked_actor(safe), critic, group=group, **options)
         else:
             self.net = mlp(ACTIONS)
+        if self.kind == "MaskedRunningNorm":
+            self.norm = safe.MaskedRunningNorm(FEATURES, group=group)
         if case.endswith(", skipping"):
             self.loss.fill = "skip"
 
@@ -78,6 +81,10 @@ class Step(torch.nn.Module):
             return self.packed(data.copy().set("logits", logits))
         if self.kind in ("GRPOLoss", "SFTLoss"):
             return self.drop_in(data, logits)
+        if self.kind == "MaskedRunningNorm":
+            self.norm(2 * data["observation"] + 1, mask)
+            x = self.net(self.norm(data["observation"], mask))[..., 0]
+            return {"loss_": safe.masked_mean(x, mask, group=self.group)}
         if self.kind == "aggregate":
             return {"loss_": safe.aggregate(x, mask, self.option, group=self.group)}
         if self.kind == "columns":  # far from 0, under weights that depend on the parameters
@@ -134,6 +141,7 @@ CASES = [
     "masked_var",
     "masked_normalize",
     "columns",
+    "MaskedRunningNorm",
     "ClipPPOLoss sum",
 ]
 CASES += [f"aggregate {mode}" for mode in MODES]

@@ -31,6 +31,7 @@ from .modules import (
     EGreedyModule,
     GRUModule,
     LSTMModule,
+    MaskedRunningNorm,
     QValueActor,
     QValueModule,
 )
@@ -110,6 +111,7 @@ __all__ = [
     "MaskedDistribution",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
+    "MaskedRunningNorm",
     "MaskedSubset",
     "MultiAgentGAE",
     "MultiStep",

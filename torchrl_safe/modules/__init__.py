@@ -8,6 +8,7 @@ from ._q_values import (
     QValueModule,
 )
 from ._recurrent import GRUModule, LSTMModule
+from ._running_norm import MaskedRunningNorm
 
 __all__ = [
     "DistributionalQValueActor",
@@ -15,6 +16,7 @@ __all__ = [
     "EGreedyModule",
     "GRUModule",
     "LSTMModule",
+    "MaskedRunningNorm",
     "QValueActor",
     "QValueModule",
 ]

@@ -1,0 +1,95 @@
+"""`MaskedRunningNorm`, against float64 statistics of the rows that count."""
+
+import copy
+
+import pytest
+import torch
+
+from support import FLOATS, NAN, close
+from torchrl_safe import MaskedRunningNorm
+from torchrl_safe.testing import assert_no_leak
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def standardized(x, seen):
+    seen = torch.cat(seen).double()
+    return (x.double() - seen.mean(0)) / (seen.var(0, correction=0) + 1e-8).sqrt()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_it_follows_all_the_rows_that_have_counted(dtype):
+    norm, seen = MaskedRunningNorm(3).to(dtype), []
+    for step, share in enumerate([0, 0.5, 1, 0, 0.3]):
+        x, mask = (torch.randn(4, 5, 3) + step).to(dtype), torch.rand(4, 5) < share
+        seen.append(x[mask])
+        out = norm(x.masked_fill(~mask.unsqueeze(-1), NAN), mask)
+        assert out.dtype == dtype and not out[~mask].any()
+        if mask.any():
+            close(out[mask], standardized(x[mask], seen), 8 * torch.finfo(dtype).eps)
+    assert norm.count == len(torch.cat(seen))
+    close(norm.mean, torch.cat(seen).double().mean(0), 1e-6)
+
+
+def test_a_small_spread_far_from_0_survives_float32():
+    norm, seen = MaskedRunningNorm(1), [1000 + 0.1 * torch.randn(50, 1) for _ in range(40)]
+    for x in seen:
+        out = norm(x)
+    close(out, standardized(x, seen), 5e-3)
+
+
+def test_it_learns_in_training_mode_only_and_is_restored_by_its_state_dict():
+    norm, other, seen, x = (MaskedRunningNorm(3), MaskedRunningNorm(3), *torch.randn(2, 9, 3))
+    close(norm.eval()(x), x)
+    norm.train()(seen)
+    close(norm.eval()(x), standardized(x, [seen]))
+    other.load_state_dict(norm.state_dict())
+    close(other(x), standardized(x, [seen, x]))
+
+
+@pytest.mark.parametrize("mask", [[1, 0], [0.5, 0.0], [[True, False]]], ids=str)
+def test_a_mask_broadcasts_and_is_no_weight(mask):
+    x, norm = torch.randn(4, 2, 3), MaskedRunningNorm(3)
+    close(norm(x, torch.tensor(mask))[:, 0], standardized(x[:, 0], [x[:, 0]]), 1e-5)
+    assert norm.count == 4
+
+
+def test_a_single_row_of_integers():
+    norm = MaskedRunningNorm(2)
+    close(norm(torch.tensor([1, 5])), [0, 0])
+    close(norm(torch.tensor([3, 1]), torch.tensor(True)), [1, -1])
+
+
+def test_the_statistics_are_constants_to_the_gradient_and_nothing_leaks():
+    norm, mask = MaskedRunningNorm(3), torch.arange(6) < 4
+    x = torch.randn(6, 3, requires_grad=True)
+    out = norm(x, mask)
+    norm(torch.randn(6, 3))  # learns again before the backward pass
+    close(torch.autograd.grad(out.sum(), x)[0], mask[:, None] / x[:4].std(0, correction=0), 1e-5)
+    inputs = {"x": x.detach(), "mask": mask}
+    assert_no_leak(lambda data: copy.deepcopy(norm)(data["x"], data["mask"]), inputs, "mask")
+
+
+def test_a_nan_that_counts_shows():
+    assert MaskedRunningNorm(2)(torch.tensor([[1, NAN], [2, 3]]))[:, 1].isnan().all()
+
+
+def test_it_compiles_whole(pytestconfig):
+    norm, x, mask = MaskedRunningNorm(3), torch.randn(6, 3), torch.arange(6) < 4
+    compiled = torch.compile(norm, fullgraph=True, backend=pytestconfig.getoption("backend"))
+    close(compiled(x, mask)[:4], standardized(x[:4], [x[:4]]), 1e-5)
+    assert norm.count == 4
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: MaskedRunningNorm(0), "`features` must be an integer"),
+        (lambda: MaskedRunningNorm(3, eps=-1), "`eps` must be"),
+        (lambda: MaskedRunningNorm(3)(torch.ones(3, 2)), r"`x` must have shape \[..., 3\]"),
+        (lambda: MaskedRunningNorm(3)(torch.ones(2, 3), torch.ones(2, 3)), "`mask` has shape"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
