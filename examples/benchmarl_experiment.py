@@ -1,5 +1,6 @@
 """A BenchMARL experiment: with action masks (Foraging), agents that die (zombies), or on VMAS."""
 
+import sys
 import tempfile
 from dataclasses import dataclass
 from typing import Literal
@@ -27,6 +28,8 @@ class Settings(RunSettings):
     """A Level-Based Foraging id, zombies, or the name of a VMAS task such as navigation."""
     continuous: bool = False
     """Take continuous actions where the task has both kinds, as MADDPG and IDDPG always do."""
+    cooperative: bool = False
+    """Let the agents share one return, which outlives each. Only among zombies does anyone die."""
     frames: int = 45_000
     envs: int = 30
     frames_per_batch: int = 3000
@@ -71,6 +74,10 @@ def build(settings: Settings, folder: str) -> Experiment:
     name = f"{settings.algorithm.capitalize()}Config"
     chosen = getattr(safe, f"Safe{name}") if settings.impl == "safe" else getattr(algorithms, name)
     algorithm = chosen.get_from_yaml()
+    if settings.impl == "safe":
+        algorithm.cooperative = settings.cooperative
+    elif settings.cooperative:
+        sys.exit("--cooperative needs --impl safe: BenchMARL's own algorithms lack it.")
     if settings.algorithm.endswith("sac"):
         algorithm.alpha_init = 0.01  # the returns are about 1
     if settings.algorithm == "qmix":

@@ -185,7 +185,8 @@ def test_exploration_gives_action_0_where_none_is_legal(name, tmp_path):
 @every_algorithm
 def test_configs_have_benchmarls_defaults_and_pickle_by_their_public_names(name, tmp_path):
     config, stock = ours(name), vars(theirs(name))
-    assert vars(pickle.loads(pickle.dumps(config))) == stock | {"agent_mask_key": "mask"}
+    added = {"agent_mask_key": "mask", "cooperative": None}
+    assert vars(pickle.loads(pickle.dumps(config))) == stock | added
     for kind in (type(config), config.associated_class()):
         assert pickle.dumps(kind, 0).startswith(b"ctorchrl_safe.benchmarl\nSafe")
     path = tmp_path / "own.yaml"
@@ -210,3 +211,11 @@ def test_a_benchmark_with_continuous_actions(tmp_path):
     for run in benchmark.get_experiments():
         assert run.continuous_actions
         assert all(x.isfinite().all() for x in trained(run).losses[0].values())
+
+
+@pytest.mark.parametrize("name", ["mappo", "qmix"])
+def test_multi_discrete_actions_are_refused_by_name(name, tmp_path):
+    task = VmasTask.BALANCE.get_from_yaml()
+    task.config["multidiscrete_actions"] = True
+    with pytest.raises(NotImplementedError, match="'agents' has MultiDiscrete actions"):
+        experiment(ours(name), tmp_path, task)

@@ -1,5 +1,7 @@
 """On PettingZoo's Knights, Archers and Zombies, where whoever walks off the field dies."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -114,6 +116,11 @@ def test_nan_in_dead_agents_entries_changes_no_weight(name, tmp_path):
     assert_poison_changes_no_weight(ours(name), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["mappo", "masac", "iql", "qmix"])
+def test_nor_in_a_cooperative_team(name, tmp_path):
+    assert_poison_changes_no_weight(ours(name, cooperative=True), tmp_path)
+
+
 @every_algorithm
 def test_it_ruins_benchmarls_own_run(name, tmp_path):
     run = zombies(theirs(name), tmp_path, nan_for_the_dead)
@@ -164,6 +171,18 @@ def test_the_loss_is_benchmarls_over_the_living(name, tmp_path):
     expected = stock.losses["agents"](data)
     for key in [key for key in expected.sorted_keys if key.startswith("loss")]:
         close(found[key], expected[key][data["agents", "mask"]].mean(), 1e-5)
+
+
+@pytest.mark.parametrize("cooperative", [True, False])
+def test_the_return_of_one_who_dies(cooperative, tmp_path):
+    run = zombies(ours("mappo", cooperative=cooperative, lmbda=1.0), tmp_path, gamma=1.0)
+    batch = episode(run)
+    data = loss_input(run, batch)
+    alive, reward = batch["agents", "mask"][0], batch["next", "agents", "reward"][0, ..., 0]
+    last = data["next", "agents", "state_value"][-1, 1:].mean()
+    afterwards = reward[~alive[:, 0], 1:].mean(-1).sum() + last
+    expected = reward[alive[:, 0], 0].sum() + cooperative * afterwards
+    close(data["agents", "value_target"][0, 0, 0], expected, 1e-5)
 
 
 @torch.no_grad()
@@ -228,6 +247,18 @@ def continuous(algorithm, folder, monkeypatch, **options):
     task = VmasTask.BALANCE.get_from_yaml()
     monkeypatch.setattr(type(task), "get_env_transforms", lambda *_: [FirstDiesAtOnce()])
     return experiment(algorithm, folder, task, frames=8, prefer_continuous_actions=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "cooperative", "count"), [("iql", None, 1), ("iql", False, 0), ("vdn", None, 0)]
+)
+def test_a_teams_reward_warns_once_unless_chosen(name, cooperative, count, tmp_path, recwarn):
+    run = zombies(ours(name, cooperative=cooperative), tmp_path)
+    batch = episode(run).exclude(("next", "agents", "reward"))
+    batch["next", "reward"] = torch.ones(*batch.shape, 1)
+    warnings.simplefilter("always")
+    loss_input(run, batch), loss_input(run, batch)
+    assert sum("cooperative=True" in str(x.message) for x in recwarn) == count
 
 
 @pytest.mark.parametrize("name", ["mappo", *CONTINUOUS_NAMES])

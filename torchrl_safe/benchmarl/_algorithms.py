@@ -10,11 +10,13 @@ from benchmarl import algorithms
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torchrl import objectives
+from torchrl.data import MultiCategorical, MultiOneHot
 from torchrl.objectives import ValueEstimators
 
 from ..distributions import MaskedCategorical
 from ..modules import EGreedyModule
 from ..objectives import ClipPPOLoss, DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss
+from ..objectives.value._cooperative import warn_unless_chosen
 from ._dead_agents import find_masks
 
 USUAL_MASK = "mask"
@@ -23,8 +25,24 @@ USUAL_MASK = "mask"
 class _SafeAlgorithm(algorithms.Algorithm):
     """A subclass writes `_safe_loss`."""
 
-    def __init__(self, *args: Any, agent_mask_key: str | None = USUAL_MASK, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        agent_mask_key: str | None = USUAL_MASK,
+        cooperative: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
+        for group in self.group_map:
+            if isinstance(
+                spec := self.action_spec[group, "action"], MultiCategorical | MultiOneHot
+            ):
+                raise NotImplementedError(
+                    f"The group {group!r} has MultiDiscrete actions ({type(spec).__name__}), which "
+                    "BenchMARL's algorithms cannot take. Number their combinations as one Discrete "
+                    "action, or train outside BenchMARL with MaskedMultiCategorical."
+                )
+        self.cooperative = cooperative
         is_required = agent_mask_key not in (USUAL_MASK, None)
         self._masks = find_masks(self.experiment, agent_mask_key, is_required)
 
@@ -32,6 +50,7 @@ class _SafeAlgorithm(algorithms.Algorithm):
         stock, has_targets = super()._get_loss(group, policy_for_loss, continuous)
         ours = self._safe_loss(stock, group)
         ours.set_keys(**vars(stock.tensor_keys))
+        ours.value_estimator.cooperative = self.cooperative
         ours.load_state_dict(stock.state_dict())
         if mask := self._masks.get(group):
             ours.loss_mask_key = ["auto", (group, mask.name)]
@@ -62,6 +81,10 @@ class _SafeAlgorithm(algorithms.Algorithm):
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
         if mask := self._masks.get(group):
             batch = mask.cleared(batch)
+            # BenchMARL is about to copy a team's reward for each agent, which hides that it is one.
+            is_shared = batch.get(("next", group, "reward"), None) is None
+            if is_shared and not isinstance(self, _SafeMixing):
+                warn_unless_chosen(self.get_loss_and_updater(group)[0].value_estimator)
         return super().process_batch(group, batch)
 
 

@@ -1,4 +1,4 @@
-"""BenchMARL's configs, each with one more setting."""
+"""BenchMARL's configs, each with two more settings."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from . import _algorithms as ours
 class _SafeConfig(algorithms.AlgorithmConfig):
     agent_mask_key: str | None = ours.USUAL_MASK
     """The entry of a group that says which of its agents are alive, or None to use none."""
+    cooperative: bool | None = None
+    """Whether a group's agents share one return, which goes on after a death, as in `GAE`."""
 
     @classmethod
     def get_from_yaml(cls, path: str | None = None) -> Any:
@@ -29,7 +31,7 @@ class _SafeConfig(algorithms.AlgorithmConfig):
 
 @dataclass
 class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
-    """The settings of `MasacConfig`, and `agent_mask_key`."""
+    """The settings of `MasacConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -38,7 +40,7 @@ class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
 
 @dataclass
 class SafeIsacConfig(_SafeConfig, algorithms.IsacConfig):
-    """The settings of `IsacConfig`, and `agent_mask_key`."""
+    """The settings of `IsacConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -47,7 +49,7 @@ class SafeIsacConfig(_SafeConfig, algorithms.IsacConfig):
 
 @dataclass
 class SafeMappoConfig(_SafeConfig, algorithms.MappoConfig):
-    """The settings of `MappoConfig`, and `agent_mask_key`."""
+    """The settings of `MappoConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -56,7 +58,7 @@ class SafeMappoConfig(_SafeConfig, algorithms.MappoConfig):
 
 @dataclass
 class SafeIppoConfig(_SafeConfig, algorithms.IppoConfig):
-    """The settings of `IppoConfig`, and `agent_mask_key`."""
+    """The settings of `IppoConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -65,7 +67,7 @@ class SafeIppoConfig(_SafeConfig, algorithms.IppoConfig):
 
 @dataclass
 class SafeIqlConfig(_SafeConfig, algorithms.IqlConfig):
-    """The settings of `IqlConfig`, and `agent_mask_key`."""
+    """The settings of `IqlConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -74,7 +76,7 @@ class SafeIqlConfig(_SafeConfig, algorithms.IqlConfig):
 
 @dataclass
 class SafeVdnConfig(_SafeConfig, algorithms.VdnConfig):
-    """The settings of `VdnConfig`, and `agent_mask_key`."""
+    """The settings of `VdnConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -83,7 +85,7 @@ class SafeVdnConfig(_SafeConfig, algorithms.VdnConfig):
 
 @dataclass
 class SafeQmixConfig(_SafeConfig, algorithms.QmixConfig):
-    """The settings of `QmixConfig`, and `agent_mask_key`."""
+    """The settings of `QmixConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -92,7 +94,7 @@ class SafeQmixConfig(_SafeConfig, algorithms.QmixConfig):
 
 @dataclass
 class SafeMaddpgConfig(_SafeConfig, algorithms.MaddpgConfig):
-    """The settings of `MaddpgConfig`, and `agent_mask_key`."""
+    """The settings of `MaddpgConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
@@ -101,7 +103,7 @@ class SafeMaddpgConfig(_SafeConfig, algorithms.MaddpgConfig):
 
 @dataclass
 class SafeIddpgConfig(_SafeConfig, algorithms.IddpgConfig):
-    """The settings of `IddpgConfig`, and `agent_mask_key`."""
+    """The settings of `IddpgConfig`, `agent_mask_key` and `cooperative`."""
 
     @staticmethod
     def associated_class() -> type:
