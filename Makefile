@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # BenchMARL pins TorchRL 0.11, so it has an environment of its own.
 OLD_BIN := .venv-benchmarl/bin
+# JAX is large, and only SMAX needs it.
+SMAX_BIN := .venv-smax/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 VERSIONS := 0.12 0.13 0.14
@@ -9,11 +11,17 @@ COMPARISONS := test/distributions test/modules test/objectives test/test_differe
 	-k "stock or torchrl or estimators or random_cases or (drop_ins and (poison or static))"
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
-.PHONY: demo test test-benchmarl test-versions lint docs twins curves figures gpu-check
+.PHONY: demo smax smax-curves test test-benchmarl test-versions lint docs twins curves figures gpu-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/nan_demo.py
 	$(BIN)/python examples/discrete_sac.py
+
+smax: .venv-smax/.everything
+	$(SMAX_BIN)/python examples/smax.py $(FLAGS)
+
+smax-curves: .venv-smax/.everything
+	$(SMAX_BIN)/python examples/benchmarks/smax_curves.py $(FLAGS)
 
 test: .venv/.everything
 	$(BIN)/python $(PYTEST)
@@ -52,7 +60,7 @@ gpu-check:
 	$(PYTHON) examples/benchmarks/gpu_check.py $(FLAGS)
 
 # torch goes in first, so that no other package chooses its build.
-.venv/.torch .venv-benchmarl/.torch: constraints.txt
+.venv/.torch .venv-benchmarl/.torch .venv-smax/.torch: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) torch
 	touch $@
@@ -68,6 +76,10 @@ gpu-check:
 .venv/torchrl-%: .venv/.everything
 	rm -rf $@
 	$(BIN)/python $(INSTALL) --no-deps --target $@ "torchrl==$*.*" "tensordict==$*.*"
+
+.venv-smax/.everything: .venv-smax/.torch setup.py
+	$(SMAX_BIN)/python $(INSTALL) --editable ".[smax]" "torchrl==0.15.*"
+	touch $@
 
 # Without its dependencies BenchMARL leaves out torchvision and av, which only record videos.
 .venv-benchmarl/.everything: .venv-benchmarl/.torch setup.py

@@ -24,6 +24,7 @@ setup(
         "export": EXPORT,
         "llm": ["transformers", "tqdm", "tyro"],
         "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
+        "smax": [*EXAMPLES, "jaxmarl>=0.2,<0.3"],
         "test": [*EXAMPLES, *EXPORT, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
         "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "peft", "ruff"],
     },

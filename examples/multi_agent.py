@@ -1,4 +1,7 @@
-"""MAPPO, MASAC or QMIX on Level-Based Foraging, whose rules say which moves an agent may make."""
+"""MAPPO, MASAC or QMIX on Level-Based Foraging, whose rules say which moves an agent may make.
+
+Nobody dies here, so the agents share their return as it is. smax.py is for teams with deaths.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
