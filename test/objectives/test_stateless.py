@@ -11,6 +11,8 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch.utils.checkpoint import checkpoint
+from torchrl.envs import set_exploration_type
+from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 
 import torchrl_safe as safe
@@ -113,7 +115,8 @@ def test_two_threads_that_are_inside_at_once(kind):
         "function": safe.masked(lambda x: meet(x["x"]).mean()),
         "estimator": advantages,
     }[kind]
-    with ThreadPoolExecutor(2) as pool:
+    # TorchRL's losses set these two for the whole process, and threads restore them out of order.
+    with set_exploration_type(None), set_recurrent_mode(None), ThreadPoolExecutor(2) as pool:
         for _ in range(3):
             assert list(pool.map(call, [rows(), rows((1000, 4, 1000, 6), (0, 1, 0, 1))])) == [2, 5]
 
