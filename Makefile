@@ -7,8 +7,9 @@ SMAX_BIN := .venv-smax/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 VERSIONS := 0.12 0.13 0.14
-COMPARISONS := test/distributions test/modules test/objectives test/test_differential.py \
-	-k "stock or torchrl or estimators or random_cases or (drop_ins and (poison or static))"
+COMPARISONS := test/distributions test/modules test/objectives test/conformance \
+	test/test_differential.py \
+	-k "stock or torchrl or estimators or random_cases or stored_action or static or (cell and poison)"
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
 .PHONY: demo smax smax-curves test test-benchmarl test-versions lint docs twins curves figures gpu-check

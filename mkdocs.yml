@@ -28,7 +28,7 @@ nav:
       - Masks and limits: masks.md
       - Differences from TorchRL: differences.md
       - What the audit covers: audit-rules.md
-      - Upgrading from 0.2: upgrading.md
+      - Upgrading to 0.4: upgrading.md
       - Every public name: reference.md
   - Benchmarks: benchmarks.md
   - The code: code.md

@@ -2,153 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from . import _format1  # noqa: F401 - lets older pickles load
-from .data import MultiStep, MultiStepTransform, own_turns
-from .distributions import (
-    MaskedCategorical,
-    MaskedDistribution,
-    MaskedMultiCategorical,
-    MaskedOneHotCategorical,
-    MaskedSubset,
-)
-from .functional import (
-    aggregate,
-    approx_kl,
-    group_advantages,
-    masked_mean,
-    masked_normalize,
-    masked_sum,
-    masked_var,
-    sequence_mean,
-    token_divergence_from_hidden,
-    token_gae,
-    token_log_probs,
-    token_log_probs_from_hidden,
-)
-from .modules import (
-    DistributionalQValueActor,
-    DistributionalQValueModule,
-    EGreedyModule,
-    GRUModule,
-    LSTMModule,
-    MaskedRunningNorm,
-    QValueActor,
-    QValueModule,
-)
-from .objectives import (
-    GAE,
-    A2CLoss,
-    BCLoss,
-    ClipPPOLoss,
-    DiscreteCQLLoss,
-    DiscreteIQLLoss,
-    DiscreteSACLoss,
-    DistributionalDQNLoss,
-    DQNLoss,
-    IPPOLoss,
-    KLPENPPOLoss,
-    MAPPOLoss,
-    MultiAgentGAE,
-    PPOLoss,
-    QMixerLoss,
-    TD0Estimator,
-    TD1Estimator,
-    TDLambdaEstimator,
-    TokenPPOLoss,
-    VTrace,
-)
+from . import _format1, data, distributions, functional, modules, objectives  # noqa: F401
+from .data import *  # noqa: F403
+from .distributions import *  # noqa: F403
+from .functional import *  # noqa: F403
+from .modules import *  # noqa: F403
+from .objectives import *  # noqa: F403
 
 if TYPE_CHECKING:
     from .objectives.llm import DAPO, GRPOLoss, SFTLoss
 else:
     from .objectives.llm import __getattr__  # noqa: F401 - imports those on first use
-from .functional import masked_logsumexp, masked_max, masked_softmax
-from .objectives import (
-    CQLLoss,
-    CrossQLoss,
-    DDPGLoss,
-    GAILLoss,
-    IQLLoss,
-    REDQLoss,
-    ReinforceLoss,
-    RNDLoss,
-    SACLoss,
-    TD3BCLoss,
-    TD3Loss,
-    TQCLoss,
-    masked,
-    unmasked,
-)
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
-__all__ = [
-    "DAPO",
-    "GAE",
-    "A2CLoss",
-    "BCLoss",
-    "CQLLoss",
-    "ClipPPOLoss",
-    "CrossQLoss",
-    "DDPGLoss",
-    "DQNLoss",
-    "DiscreteCQLLoss",
-    "DiscreteIQLLoss",
-    "DiscreteSACLoss",
-    "DistributionalDQNLoss",
-    "DistributionalQValueActor",
-    "DistributionalQValueModule",
-    "EGreedyModule",
-    "GAILLoss",
-    "GRPOLoss",
-    "GRUModule",
-    "IPPOLoss",
-    "IQLLoss",
-    "KLPENPPOLoss",
-    "LSTMModule",
-    "MAPPOLoss",
-    "MaskedCategorical",
-    "MaskedDistribution",
-    "MaskedMultiCategorical",
-    "MaskedOneHotCategorical",
-    "MaskedRunningNorm",
-    "MaskedSubset",
-    "MultiAgentGAE",
-    "MultiStep",
-    "MultiStepTransform",
-    "PPOLoss",
-    "QMixerLoss",
-    "QValueActor",
-    "QValueModule",
-    "REDQLoss",
-    "RNDLoss",
-    "ReinforceLoss",
-    "SACLoss",
-    "SFTLoss",
-    "TD0Estimator",
-    "TD1Estimator",
-    "TD3BCLoss",
-    "TD3Loss",
-    "TDLambdaEstimator",
-    "TQCLoss",
-    "TokenPPOLoss",
-    "VTrace",
-    "aggregate",
-    "approx_kl",
-    "group_advantages",
-    "masked",
-    "masked_logsumexp",
-    "masked_max",
-    "masked_mean",
-    "masked_normalize",
-    "masked_softmax",
-    "masked_sum",
-    "masked_var",
-    "own_turns",
-    "sequence_mean",
-    "token_divergence_from_hidden",
-    "token_gae",
-    "token_log_probs",
-    "token_log_probs_from_hidden",
-    "unmasked",
-]
+__all__ = ["DAPO", "GRPOLoss", "SFTLoss"]
+__all__ += data.__all__
+__all__ += distributions.__all__
+__all__ += functional.__all__
+__all__ += modules.__all__
+__all__ += objectives.__all__

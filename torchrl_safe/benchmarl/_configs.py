@@ -18,6 +18,12 @@ class _SafeConfig(algorithms.AlgorithmConfig):
     """Whether a group's agents share one return, which goes on after a death, as in `GAE`."""
 
     @classmethod
+    def associated_class(cls) -> type:
+        """The algorithm that is named as the config is."""
+        names = (base.__name__.removesuffix("Config") for base in cls.__mro__)
+        return next(getattr(ours, name) for name in names if name in vars(ours))
+
+    @classmethod
     def get_from_yaml(cls, path: str | None = None) -> Any:
         """The settings in the file at `path`, or by default those of BenchMARL's algorithm."""
         if path is None:
@@ -33,78 +39,42 @@ class _SafeConfig(algorithms.AlgorithmConfig):
 class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
     """The settings of `MasacConfig`, `agent_mask_key` and `cooperative`."""
 
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeMasac
-
 
 @dataclass
 class SafeIsacConfig(_SafeConfig, algorithms.IsacConfig):
     """The settings of `IsacConfig`, `agent_mask_key` and `cooperative`."""
-
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeIsac
 
 
 @dataclass
 class SafeMappoConfig(_SafeConfig, algorithms.MappoConfig):
     """The settings of `MappoConfig`, `agent_mask_key` and `cooperative`."""
 
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeMappo
-
 
 @dataclass
 class SafeIppoConfig(_SafeConfig, algorithms.IppoConfig):
     """The settings of `IppoConfig`, `agent_mask_key` and `cooperative`."""
-
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeIppo
 
 
 @dataclass
 class SafeIqlConfig(_SafeConfig, algorithms.IqlConfig):
     """The settings of `IqlConfig`, `agent_mask_key` and `cooperative`."""
 
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeIql
-
 
 @dataclass
 class SafeVdnConfig(_SafeConfig, algorithms.VdnConfig):
     """The settings of `VdnConfig`, `agent_mask_key` and `cooperative`."""
-
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeVdn
 
 
 @dataclass
 class SafeQmixConfig(_SafeConfig, algorithms.QmixConfig):
     """The settings of `QmixConfig`, `agent_mask_key` and `cooperative`."""
 
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeQmix
-
 
 @dataclass
 class SafeMaddpgConfig(_SafeConfig, algorithms.MaddpgConfig):
     """The settings of `MaddpgConfig`, `agent_mask_key` and `cooperative`."""
 
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeMaddpg
-
 
 @dataclass
 class SafeIddpgConfig(_SafeConfig, algorithms.IddpgConfig):
     """The settings of `IddpgConfig`, `agent_mask_key` and `cooperative`."""
-
-    @staticmethod
-    def associated_class() -> type:
-        return ours.SafeIddpg
