@@ -25,6 +25,8 @@ MASK = ("collector", "mask")
 FEATURES, ACTIONS = 5, 4
 VERSION = int(torchrl.__version__.split(".")[1])
 IS_OLD = VERSION < 15
+# This TorchRL's REINFORCE scores an action that it draws anew, and is no reference.
+DRAWS_ANEW = VERSION < 14 or torchrl.__version__.startswith("0.14.0")
 
 
 def since(version):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torchrl
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl import objectives
@@ -73,6 +73,18 @@ def add_missing_options(module: nn.Module, **defaults: Any) -> None:
     for name, default in defaults.items():
         if not hasattr(module, name):
             setattr(module, name, default)
+
+
+def with_scalars(
+    loss: Any, losses: dict[str, Tensor], scalars: dict[str, Tensor], batch: torch.Size
+) -> TensorDictBase:
+    """The output of SAC or IQL. Unreduced losses have the batch's size, and no room for scalars."""
+    if loss.reduction != "none" or VERSION < (0, 11, 1):
+        return TensorDict(losses | scalars, [])
+    out = TensorDict(losses, batch)
+    for name in scalars if loss.scalar_output_mode == "non_tensor" else ():
+        out.set_non_tensor(name, scalars[name])
+    return out
 
 
 def clip_range(loss: Any) -> tuple[Tensor, Tensor]:

@@ -110,7 +110,7 @@ def drop_in(name):
     static_since = {"SACLoss": 11, "TD3Loss": 11, "DDPGLoss": 11, "CQLLoss": 15, "IQLLoss": 15}
     has_statistic = name in ("CrossQLoss", "TD3BCLoss")
     is_static = not has_statistic and static_since.get(name, 14) <= VERSION
-    draws_anew = name == "ReinforceLoss" and VERSION < 14
+    draws_anew = name == "ReinforceLoss" and support.DRAWS_ANEW
     return Row(
         lambda library, **options: continuous.build(library, name, **options),
         continuous.transitions,

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 import torchrl_safe as safe
 from continuous import NAMES, SameNoise, at, build, cut, spoiled, trained, transitions
 from support import (
+    DRAWS_ANEW,
     MASK,
     NAN,
     VERSION,
@@ -68,8 +69,7 @@ def counted(data, keep, name, options):
 
 
 def pair(name, **options):
-    """Before 0.14, TorchRL's REINFORCE scores another action, so ours is its own reference."""
-    is_wrong = name == "ReinforceLoss" and VERSION < 14
+    is_wrong = name == "ReinforceLoss" and DRAWS_ANEW
     return twins(lambda library: build(safe if is_wrong else library, name, **options))
 
 

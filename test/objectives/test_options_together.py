@@ -14,10 +14,10 @@ from continuous import SIZE, SameNoise, build, q_critic, spoiled, trained, trans
 from objectives import test_offline as offline
 from support import (
     ACTIONS,
+    DRAWS_ANEW,
     FEATURES,
     MASK,
     NAN,
-    VERSION,
     assert_same,
     batch,
     build_dqn,
@@ -110,7 +110,7 @@ def test_the_mask_of_a_split_rollout_is_not_passed_over_in_silence():
 @pytest.mark.parametrize("key", ["auto", MASK])
 @pytest.mark.parametrize("fill", ["skip", "zeros"])
 def test_what_a_shifted_estimator_drops_leaves_the_divisor(name, key, fill):
-    if name == "ReinforceLoss" and VERSION < 14:
+    if name == "ReinforceLoss" and DRAWS_ANEW:
         pytest.skip("this TorchRL scores another action than the stored one")
 
     def make(library):

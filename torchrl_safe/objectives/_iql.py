@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 
+from .. import _compat
 from ..data._keys import path, require
 from ..data._recurrence import under_vmap
 from ..data._validity import Validity
@@ -55,13 +56,8 @@ class DiscreteIQLLoss(MaskedLoss, objectives.DiscreteIQLLoss):
         losses["loss_value"] = self._fit_value(tensordict, acting)
         tensordict.set(self.tensor_keys.priority, td_error.amax(0))
 
-        entropy = -acting.mean(log_prob.detach())
-        if self.reduction != "none":
-            return TensorDict(losses | {"entropy": entropy}, [])
-        out = TensorDict(losses, tensordict.batch_size)
-        if self.scalar_output_mode == "non_tensor":
-            out.set_non_tensor("entropy", entropy)
-        return out
+        scalars = {"entropy": -acting.mean(log_prob.detach())}
+        return _compat.with_scalars(self, losses, scalars, tensordict.batch_size)
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone."""

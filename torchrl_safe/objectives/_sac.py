@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
@@ -50,7 +50,6 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
             check_choice("target_entropy", target_entropy, ("auto",))
         super().__init__(*args, target_entropy=target_entropy, **kwargs)
         check_choice("loss_function", self.loss_function, DISTANCES)
-        _compat.add_missing_options(self, scalar_output_mode="exclude")
         self._targets_legal_actions = isinstance(target_entropy, str)
         self._action_mask_keys = action_mask_keys(self.actor_network)
 
@@ -77,13 +76,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
             "loss_alpha": acting.reduce(loss_alpha, self.reduction, weight),
         }
         scalars = {"alpha": alpha, "entropy": acting.mean(entropy)}
-        if self.reduction != "none":
-            return TensorDict(losses | scalars, [])
-        out = TensorDict(losses, tensordict.batch_size)
-        if self.scalar_output_mode == "non_tensor":
-            for name, scalar in scalars.items():
-                out.set_non_tensor(name, scalar)
-        return out
+        return _compat.with_scalars(self, losses, scalars, tensordict.batch_size)
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone, and the expected log-prob of each state."""
