@@ -29,7 +29,7 @@ from collected import (
     tokens,
     zombies,
 )
-from support import MASK, NAN, mlp, reads, sampler, stock
+from support import MASK, NAN, mlp, reads, sampler, since, stock
 from torchrl_safe.testing import MaskReport, check_masks
 
 AGENTS = ("agents",)
@@ -280,3 +280,19 @@ def test_the_manual_shows_what_its_code_prints(capsys):
     code, shown = re.findall(r"```\w+\n(.*?)```", page, re.S)[:2]
     exec(code, {})
     assert re.sub(r"\d+", "0", shown) in re.sub(r"\d+", "0", capsys.readouterr().out)
+
+
+@since(14)
+def test_a_nan_under_a_pad_mask_or_in_a_joint_that_is_off_is_no_finding():
+    keep = torch.rand(8, 6) < 0.5
+    log = TensorDict(observation=torch.randn(8, 3), joints=keep, gaps=~keep, batch_size=8)
+    log["action"] = torch.randn(8, 6).masked_fill(~keep, torch.nan)
+    actor = stock.ProbabilisticActor(
+        reads(torch.nn.Linear(3, 6), "observation", "loc"),
+        in_keys={"loc": "loc", "mask": "joints"},
+        distribution_class=safe.MaskedDistribution,
+    )
+    chunks = safe.BCLoss(reads(torch.nn.Linear(3, 6), "observation", "action"))
+    assert check_masks(log, chunks).findings
+    chunks.set_keys(pad_mask="gaps")
+    assert not check_masks(log, chunks).findings + check_masks(log, safe.BCLoss(actor)).findings

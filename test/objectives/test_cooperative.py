@@ -392,3 +392,31 @@ def test_agents_among_the_batchs_dimensions_are_refused():
     data["next", "state_value"] = data["state_value"]
     with pytest.raises(ValueError, match="`cooperative` needs the agents right after the batch"):
         estimator("MultiAgentGAE", agent_dim=0, loss_mask_key=None)(data)
+
+
+def two_agents(alive):
+    """Steps without rewards, whose next values are 0 for the first agent and 4 for the second."""
+    alive = torch.tensor(alive).bool()
+    later = {"alive": alive, "reward": torch.zeros(len(alive), 2, 1)}
+    later |= {
+        "done": later["reward"] != 0,
+        "state_value": later["reward"] + torch.tensor([[0], [4]]),
+    }
+    return TensorDict({"alive": alive, "next": later}, len(alive))
+
+
+def one_step_targets(data):
+    options = {"value_network": None, "loss_mask_key": "alive", "cooperative": True}
+    return safe.TD0Estimator(gamma=1.0, **options).value_estimate(data)[..., 0]
+
+
+def test_a_shuffled_sample_that_is_still_named_time_goes_by_its_next_mask():
+    data = two_agents([[1, 1], [1, 0]]).refine_names("time")
+    assert one_step_targets(data).tolist() == [[0, 4], [0, 0]]
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # on CUDA it would end the context
+def test_sums_that_stop_at_each_agents_death_are_refused():
+    data = two_agents([[1, 1], [1, 0]]).set("steps_to_next_obs", torch.tensor([[2, 1], [1, 1]]))
+    with pytest.raises(RuntimeError, match="Give MultiStep the team's reward"):
+        one_step_targets(data)

@@ -39,6 +39,14 @@ class WithItsOwnGroup(LossModule):
         }
 
 
+class WithDemonstrations(Plain):
+    def forward(self, data):
+        return {"loss": self.square_loss(data) + self.square_loss(self.demonstrations)}
+
+    def square_loss(self, data):
+        return self.net(data["x"]).square().mean()
+
+
 def by_function(net, group, case):
     def own_mean(data):
         each = net(data["x"]).square()[:, 0]
@@ -75,6 +83,14 @@ def run_rank(rank):
         net, data = setting(share)
         Plain(fully_shard(net, mesh=init_device_mesh("cpu", (2,))))(data[rank])["loss"].backward()
         found["sharded", share] = net.weight.grad.full_tensor()
+        net, data = setting(share)
+        loss = WithDemonstrations(DistributedDataParallel(net), group=group)
+        loss.demonstrations = setting((2, 6))[1][rank]
+        (out := loss(data[rank])["loss"]).backward()
+        found["second batch", share] = out.detach(), net.weight.grad
+        norm = safe.MaskedRunningNorm(3, group=group)
+        Plain(norm)(data[rank])
+        found["statistics", share] = norm.count, norm.mean
     net, data = setting(SHARES[0])
     normalised = torch.nn.Sequential(torch.nn.BatchNorm1d(3), net)
     for name, loss in {"a sum": Plain(net, torch.sum), "batch norm": Plain(normalised)}.items():
@@ -110,3 +126,15 @@ def test_under_fully_shard_both_ranks_return(share, ranks):
     each = [by_hand(net, part["x"][part[MASK]], torch.mean)[1] for part in data]
     for found in ranks:
         close(found["sharded", share], sum(each) / 2)
+
+
+@pytest.mark.parametrize("share", SHARES[:2], ids=str)
+def test_a_second_batch_and_running_statistics_count_on_an_empty_rank(share, ranks):
+    (net, data), other = setting(share), setting((2, 6))[1]
+    terms = [by_hand(net, each["x"][each[MASK]], torch.mean) for each in (data, other)]
+    for found in ranks:
+        for ours, *parts in zip(found["second batch", share], *terms, strict=True):
+            close(ours, sum(parts))
+        count, mean = found["statistics", share]
+        assert count == sum(share)
+        close(mean, data["x"][data[MASK]].mean(0))

@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import gc
 import pickle
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +19,22 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 
 import torchrl_safe as safe
-from continuous import build, transitions
-from support import MASK, assert_same, batch, close, masked_actor, mlp, padded, reads, results
+from continuous import build, spoiled, trained, transitions
+from support import (
+    FEATURES,
+    MASK,
+    VERSION,
+    assert_same,
+    batch,
+    close,
+    masked_actor,
+    mlp,
+    padded,
+    reads,
+    results,
+    stock,
+    twins,
+)
 
 pytestmark = pytest.mark.usefixtures("device")
 STATIC = {"fill": "copy", "loss_mask_key": "valid"}
@@ -229,3 +246,95 @@ def test_a_loss_builds_an_estimator_of_ours_with_its_options():
     data = batch(loss.actor_network).exclude("advantage")
     assert type(loss.value_estimator) is safe.GAE
     assert_same(results(loss, data), results(twin, data))
+
+
+@each_way
+def test_a_second_batch_that_borrows_an_entry_of_the_first(options):
+    loss = Mean(lambda self, x: self.mean_loss(rows(**options).set("goal", x["x"])), **options)
+    assert loss(rows((5, 7, 9), (1, 1, 0 if options == STATIC else 1), **options)) == 2
+
+
+def test_a_term_on_the_callers_own_batch_leaves_nothing_behind():
+    data = rows(keep=(1, 1, 1))
+    loss = Mean(lambda self, _: self.mean_loss(data))
+    loss(data)
+    data[MASK][1] = False
+    assert loss.mean_loss(data) == 2
+
+
+DERIVED = {
+    "in_keys": lambda loss, data: data.select(*loss.in_keys, strict=False),
+    "a clone of them": lambda loss, data: data.select(*loss.in_keys, strict=False).clone(),
+    "by hand": lambda _, data: data.select("observation", "action", "next"),
+}
+
+
+@pytest.mark.parametrize("derive", DERIVED)
+@pytest.mark.parametrize("fill", ["zeros", "copy", "skip"])
+def test_a_subclass_that_selects_entries_keeps_the_mask(derive, fill):
+    class Selecting(safe.DDPGLoss):
+        def forward(self, tensordict):
+            return super().forward(DERIVED[derive](self, tensordict))
+
+    ours, theirs = twins(
+        lambda x: build(x if x is stock else SimpleNamespace(DDPGLoss=Selecting), "DDPGLoss")
+    )
+    ours.fill, data, keep = fill, transitions(), torch.arange(8) % 3 < 2
+    assert_same(
+        trained(results(ours, spoiled(data, keep))), trained(results(theirs, data[keep])), tol=1e-6
+    )
+
+
+@pytest.mark.parametrize("fill", ["zeros", "skip"])
+@pytest.mark.parametrize("base", [safe.A2CLoss, safe.ReinforceLoss])
+def test_a_clone_does_not_take_the_gaps_for_truncations(base, fill):
+    if (base, fill) == (safe.ReinforceLoss, "zeros") and VERSION < 14:
+        pytest.skip("this TorchRL cannot mask it")
+
+    class Cloning(base):
+        def forward(self, tensordict):
+            return super().forward(tensordict.clone())
+
+    data = padded(batch(masked_actor(safe), (2, 4)), [[1, 1, 0, 1], [1, 1, 1, 0]])
+    data["next", "truncated"] = data["next", "done"] & ~data["next", "terminated"]
+    found = []
+    for kind in (base, Cloning):
+        torch.manual_seed(1)
+        loss = kind(masked_actor(safe), reads(mlp(1), "observation", "state_value"), fill=fill)
+        loss.make_value_estimator(gamma=0.9, auto_reset_env=True)
+        found.append(results(loss, data.exclude("advantage")))
+    assert_same(*found, tol=1e-6)
+
+
+def test_a_mixins_helper_on_a_loss_that_we_compute_is_no_term():
+    class Totals:
+        def total_loss(self, out):
+            return out["loss_objective"]
+
+    class WithTotals(Totals, safe.A2CLoss):
+        pass
+
+    critic = reads(mlp(1), "observation", "state_value")
+    loss = WithTotals(masked_actor(safe), critic, fill="skip", loss_mask_key="valid")
+    assert loss.total_loss(TensorDict(loss_objective=torch.ones(()))) == 1
+
+
+@pytest.mark.parametrize("kind", [safe.A2CLoss, safe.ReinforceLoss])
+def test_no_statistic_learns_from_a_batch_with_nothing_valid(kind):
+    norm = safe.MaskedRunningNorm(FEATURES)
+    critic = reads(mlp(1).insert(0, norm), "observation", "state_value")
+    loss = kind(masked_actor(safe), critic, fill="skip")
+    loss(padded(batch(loss.actor_network), [False] * 8))
+    assert norm.count == 0
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_prepared_batch_is_freed_without_the_garbage_collector():
+    seen = []
+    loss = Mean(lambda _, data: seen.append(weakref.ref(data["x"])) or mean(data).detach())
+    gc.disable()
+    try:
+        loss(rows())
+        assert seen[0]() is None
+    finally:
+        gc.enable()

@@ -62,6 +62,12 @@ class Selection:
         )
         return Selection(flat, batch, index, is_empty)
 
+    def add_seams(self, seams: Tensor | None) -> None:
+        """Those that a flat batch had already."""
+        if seams is not None:
+            own = self.valid.seams
+            self.valid.seams = seams if own is None else own | self.take(seams)
+
     def has_all(self) -> Tensor:
         """Whether nothing is masked."""
         is_whole = self.index is None or self.index[0].numel() == self.batch.numel()
@@ -88,10 +94,9 @@ class Selection:
         return Mask(pad_right(keep, x.ndim)).clear(x)
 
     def take_steps(self, data: TensorDictBase, is_recurrent: Callable[[], bool]) -> TensorDictBase:
-        """A copy with these rows, in which a recurrent module starts again after each seam."""
-        data = stacked(data)
+        """These rows, in which a recurrent module starts again after each seam."""
         if self.index is None or self.valid.seams is None:
-            return data.copy()
+            return data
         jagged = {leaf.key: leaf.tensor for leaf in leaves(data) if leaf.tensor.is_nested}
         flat = (data.exclude(*jagged) if jagged else data)[self.index]
         for key, x in jagged.items():

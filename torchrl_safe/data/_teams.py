@@ -11,12 +11,19 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from ..functional._checks import assert_async
 from ._alignment import any_within, pad_right
 from ._keys import Key, path, require
+from ._recurrence import STEPS
 from ._time import following
 
 if TYPE_CHECKING:
     from ._validity import Validity
+
+_UNEVEN_SUMS = (
+    f"`cooperative` needs one {STEPS!r} for the team, but the agents' differ, as when a sum stops "
+    "at a death. Give MultiStep the team's reward and `done`."
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,9 @@ def survivors(valid: Validity, data: TensorDictBase, keys: Any) -> Validity:
     """The agents that count, and are there in the next state too."""
     assert valid.team is not None
     dims, staying = data.batch_dims, valid
+    if (steps := data.get(STEPS, None)) is not None and steps.shape[dims:].numel() > 1:
+        longest = valid.clear(steps).amax(dims, keepdim=True)
+        assert_async(valid.clear(steps == longest, True), _UNEVEN_SUMS)
     for key in valid.team.next_masks:
         if (mask := data.get(key, None)) is not None and mask.shape[dims:].numel() > 1:
             staying = staying.within_entry(data, key)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._graph import graph_nodes
+from ._graph import OVER_RANKS, graph_nodes
 
 if TYPE_CHECKING:
     Group: TypeAlias = dist.ProcessGroup | None
@@ -59,7 +59,7 @@ def is_pooled(x: Tensor) -> bool:
     """Whether `x` may come from a sum over the ranks. Only a graph can show that it does not."""
     if torch.compiler.is_compiling() or not x.requires_grad:
         return True
-    return any(node.name() == "_TotalBackward" for node in graph_nodes([x]))
+    return any(node.name() == OVER_RANKS for node in graph_nodes([x]))
 
 
 class _Total(torch.autograd.Function):

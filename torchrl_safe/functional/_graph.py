@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# The node of a sum over the ranks, which passes on the other ranks' gradients too.
+OVER_RANKS = "_TotalBackward"
+
 
 def graph_nodes(outputs: list[Tensor]) -> list[Any]:
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node for x in outputs]
@@ -27,7 +30,7 @@ def graph_leaves(outputs: list[Tensor]) -> list[Tensor]:
 def keep_zero_gradients_zero(outputs: list[Tensor]) -> None:
     """Have each operation behind `outputs` pass zeros on as zeros, whatever NaN it has saved."""
     for node in graph_nodes([x for x in outputs if x.requires_grad]):
-        if node.next_functions:
+        if node.next_functions and node.name() != OVER_RANKS:
             node.register_hook(_zeros_for_zeros)
 
 

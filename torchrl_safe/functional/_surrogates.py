@@ -89,7 +89,8 @@ def ratio_spread(log_ratio: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
     total, squares, count = here.sum(ratio, 0), here.sum(ratio * ratio, 0), here.count(ratio, 0)
     if mask.group is not None:
         tops, totals, squares, counts = of_each_rank([top, total, squares, count], mask.group)
-        top, count, ranks = tops.amax(0), counts.sum(0), Mask(~tops.isneginf())
+        ranks = Mask((counts > 0) & ~tops.isneginf())
+        top, count = ranks.max(tops, 0), counts.sum(0)
         scale = (tops - top).exp()
         total, squares = ranks.sum(totals * scale, 0), ranks.sum(squares * scale * scale, 0)
     return mean_in_the_gaps(divide_or_zero(total * total, squares * count), count), top

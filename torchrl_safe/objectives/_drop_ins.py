@@ -22,6 +22,7 @@ from ..data._validity import Validity
 from ..functional._mask import Mask
 from ._masked import Masked, would_count
 from ._shared.foreign import is_recurrent, networks_within
+from ._shared.frames import MASK_AS_WEIGHTS
 from ._shared.policy import Policy, action_mask_keys, distribution
 from ._shared.pooling import refuse_group
 from ._shared.rules import Rules, refuse_to_skip
@@ -30,7 +31,6 @@ from ._shared.targets import is_ours, priority_weight
 
 # CQL calls its log-probs `tensordict`.
 RULES = Rules(is_foreign=True, reads_mask=True, row_arguments=("log_prob", "tensordict"))
-_MASK_AS_WEIGHTS = "mask_as_weights"
 
 
 class TorchRLLoss(Masked):
@@ -77,7 +77,7 @@ class TorchRLLoss(Masked):
             stored = priority_weight(self, inputs)
             weight = valid.clear(torch.ones_like(like) if stored is None else stored)
             # TorchRL divides by their sum.
-            inputs.set(_MASK_AS_WEIGHTS, Mask(valid.keep.any()).clear(weight, 1))
+            inputs.set(MASK_AS_WEIGHTS, Mask(valid.keep.any()).clear(weight, 1))
         elif not is_empty:
             cure = f"Or upgrade to TorchRL 0.{rules.masks_since[1]}."
             raise NotImplementedError(f"{would_count(self, inputs, valid)} {cure}")
@@ -86,7 +86,7 @@ class TorchRLLoss(Masked):
         return AUTO_MASKS  # the second is what its own estimator may write
 
     def _maybe_get_priority_weight(self, tensordict: TensorDictBase) -> Tensor | None:
-        return tensordict.get(_MASK_AS_WEIGHTS, priority_weight(self, tensordict))
+        return tensordict.get(MASK_AS_WEIGHTS, priority_weight(self, tensordict))
 
 
 @drop_in

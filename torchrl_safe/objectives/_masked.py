@@ -202,7 +202,8 @@ def _masked_function(
 ) -> Callable[..., Any]:
     name = getattr(function, "__name__", "The function")
     rules = Rules(is_foreign=True, reads_mask=reads_mask, function=name, row_arguments=())
-    takes_group = "group" not in inspect.signature(function).parameters
+    parameters = inspect.signature(function).parameters.values()
+    takes_group = not any(x.name == "group" or x.kind is x.VAR_KEYWORD for x in parameters)
 
     def holder(**given: Any) -> _Options:
         module = _Options(**options | given)

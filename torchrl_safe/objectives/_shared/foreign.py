@@ -36,7 +36,7 @@ _Keys = namedtuple("_Keys", _OF_THE_TERMS)  # type: ignore[misc]
 def prepared(
     module: Any, data: TensorDictBase, rows: Selection, time_dim: int
 ) -> tuple[TensorDictBase, Validity]:
-    """The copy of `data` that a term gets, and what counts in it."""
+    """What a term gets of `data`, which is a copy of its batch, and what counts in that."""
     rules, given = module._mask_rules, getattr(module, "tensor_keys", None)
     keys = _Keys(*[getattr(given, name, name) for name in _OF_THE_TERMS])
     inputs = rows.take_steps(data, lambda: bool(rules.function) or is_recurrent(module))
@@ -58,11 +58,14 @@ def results(module: Any, call: Call, rows: Selection) -> Any:
     """What the call gives: zeros if nothing counts, and under a `group` that of all the ranks."""
     rules, valid = module._mask_rules, rows.valid
     statistics = [(x, x.clone()) for x in module.buffers()] if rows.is_empty else []
-    with watching_ranks(stands_in=rows.is_empty and not rules.reads_mask) as rank:
-        out = under_vmap(networks_within(module), call.run)
-    for buffer, values in statistics:  # which must not learn from a batch of stand-ins
-        if not buffer.equal(values):  # an expanded one, which cannot be written, is the same
+    with watching_ranks(stands_in=rows.is_empty) as rank:
+        out = under_vmap(networks_within(module), call.run) if rules.is_foreign else call.run()
+    # They must not learn from stand-ins, but may from other ranks. An expanded one is read-only.
+    for buffer, values in statistics:
+        if not (rank.has_pooled or buffer.equal(values)):
             buffer.data.copy_(values)
+    if not rules.is_foreign:
+        return out
     is_pooled_here = valid.group is not None and not rules.pools
     if is_pooled_here:
         check_poolable(module, out)
@@ -78,7 +81,10 @@ def results(module: Any, call: Call, rows: Selection) -> Any:
         out = each_tensor(cleared, out)
     if rows.is_empty:  # the backward pass still runs, since other ranks may wait for it
         keep_zero_gradients_zero(found)
-    return pooled(module, out, call.data, module._validity(call.data)) if is_pooled_here else out
+    if not is_pooled_here:
+        return out
+    with watching_ranks(stands_in=False):  # whatever the rows of a call around this one are
+        return pooled(module, out, call.data, module._validity(call.data))
 
 
 def is_recurrent(module: nn.Module) -> bool:

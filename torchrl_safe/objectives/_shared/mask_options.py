@@ -16,7 +16,7 @@ from ...data._time import AUTO_MASKS, time_dim_of
 from ...data._validity import Validity
 from ...functional._checks import check_choice
 from ...functional._distributed import Group, SharedGroup
-from .frames import frame_of, is_running
+from .frames import frame_of, running
 from .rules import Rules, title, warn_once
 from .signatures import refuse_unknown
 from .terms import cover
@@ -44,10 +44,13 @@ class MaskOptions(TensorDictModuleBase):
             cls.out_keys = list(cls.out_keys)
         later = cls.__mro__[cls.__mro__.index(MaskOptions) :][1:]
         cls._inherited_in_keys = next(vars(b)["in_keys"] for b in later if "in_keys" in vars(b))
+        ours = [base for base in cls.__mro__ if issubclass(base, MaskOptions)]
         for name in dir(cls):
             home = next(base for base in cls.__mro__ if name in vars(base))
-            # A base of ours has covered its own, and PyTorch's `forward` is a placeholder.
-            if home is cls or not (issubclass(home, MaskOptions) or issubclass(MaskOptions, home)):
+            # A base of ours has covered its own. Where we compute, a mixin may only override.
+            is_term = cls._mask_rules.is_foreign or any(name in vars(base) for base in ours)
+            is_new = not (issubclass(home, MaskOptions) or issubclass(MaskOptions, home))
+            if home is cls or (is_new and is_term):
                 cover(cls, name, vars(home)[name])
 
     def __init__(
@@ -119,7 +122,9 @@ class MaskOptions(TensorDictModuleBase):
     @property
     def in_keys(self) -> list[NestedKey]:
         keys = list(self._data_keys())
-        for key in [*self._named_mask_keys(), *_next_mask_keys(self)]:
+        frame = running(self)  # whose masks must survive a `select` of these keys
+        handed = [] if frame is None or frame.module is not self else frame.handed_masks()
+        for key in [*self._named_mask_keys(), *_next_mask_keys(self), *handed]:
             if path(key) not in [path(known) for known in keys]:
                 keys.append(key)
         return keys
@@ -168,7 +173,7 @@ class MaskOptions(TensorDictModuleBase):
 def _object_to_missing(module: MaskOptions, data: TensorDictBase, key: NestedKey) -> None:
     """One term may give another a batch of its own making, which need not have the mask."""
     cure = "Add it, set loss_mask_key to 'auto' or None, or put @unmasked on the method."
-    if not is_running(module):
+    if running(module) is None:
         require(data, key, "loss_mask_key", cure)
     found = f"A term got a batch without the `loss_mask_key` {key!r}, so all its rows count."
     warn_once(module, "loss_mask_key", f"{found} {cure}")
@@ -201,8 +206,9 @@ def _team(module: MaskOptions, data: TensorDictBase) -> Team | None:
     estimator = _bootstrapper(module)
     if not getattr(estimator, "_cooperative", None):
         return None
-    # For a one-step target, a flat batch without a name may be a replay sample.
-    is_sequence = data.batch_dims > 1 or "time" in data.names
+    # For a one-step target, a flat batch may be a replay sample. A shuffle even keeps its name.
+    has_next_mask = any(data.get(key, None) is not None for key in _next_mask_keys(module))
+    is_sequence = data.batch_dims > 1 or ("time" in data.names and not has_next_mask)
     is_sequence |= getattr(estimator, "_sums_over_time", False)
     time_dim = time_dim_of(data, None, estimator) if is_sequence else None
     return Team(_next_mask_keys(module), time_dim)
@@ -212,6 +218,6 @@ def _ownership(module: MaskOptions, data: TensorDictBase) -> Ownership:
     if module._agent_keys is None:
         return Ownership(guessed=module._guessed)
     for key in module._agent_keys:
-        if data.get(path("next", key), None) is None and not is_running(module):
+        if data.get(path("next", key), None) is None and running(module) is None:
             require(data, key, "agent_keys", "List only entries that the data has.")
     return Ownership(tuple(path(key) for key in module._agent_keys))

@@ -27,7 +27,7 @@ def pooled(loss: Any, out: Any, data: TensorDictBase, valid: Validity) -> Any:
 
     def pool(x: Tensor, place: Place) -> Tensor:
         name = place[-1] if place else 0
-        is_loss = isinstance(name, int) or str(name).startswith("loss")
+        is_loss = isinstance(name, int) or "loss" in str(name)
         if x.ndim or not x.is_floating_point():
             return x
         if str(name).endswith("_max"):

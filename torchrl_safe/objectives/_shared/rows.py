@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -55,7 +56,7 @@ class Call:
                 return inputs
             if name not in rules.row_arguments:
                 return value
-            return mapped(lambda x, _: _on_rows(take, x, rows.batch, inputs.shape, (0,)), value)
+            return mapped(lambda x, _: _on_rows(take, x, rows.batch, inputs.shape), value)
 
         args = tuple(map(taken, self._names(), self.args))
         return Call(self.term, args, {k: taken(k, x) for k, x in self.kwargs.items()}, inputs)
@@ -69,20 +70,15 @@ class Call:
             return rows.put(rows.clear(x) if rules.is_foreign else x)
 
         def returned(x: Any, place: Place) -> Any:
-            name = place[-1] if place else None
             if x is inputs:
                 return self.data
-            if isinstance(x, Tensor):
-                return _on_rows(put, x, inputs.shape, rows.batch, _row_dims(rules, name))
-            size = _resized(x.shape, inputs.shape, rows.batch)
-            return x.named_apply(lambda name, x: returned(x, (name,)), batch_size=size)
-
-        def vouched(x: Any, place: Place) -> Any:
-            return loose_tensors.vouch(returned(x, place), rows.has_all(), made_from=x)
+            name = place[-1] if place else None
+            back = _on_rows(put, x, inputs.shape, rows.batch, partial(_row_dims, rules), name)
+            return loose_tensors.vouch(back, rows.has_all(), made_from=x)
 
         for key in written:
             self.data.set(key, put(inputs.get(key)), inplace=self.data.is_locked)
-        return mapped(vouched, out)
+        return mapped(returned, out)
 
 
 def _row_dims(rules: Rules, name: Any) -> tuple[int, ...]:
@@ -93,17 +89,18 @@ def _row_dims(rules: Rules, name: Any) -> tuple[int, ...]:
 
 
 def _on_rows(
-    change: Callable[[Tensor], Tensor], x: Any, old: Size, new: Size, dims: tuple[int, ...]
+    change: Callable[[Tensor], Tensor],
+    x: Any,
+    old: Size,
+    new: Size,
+    dims: Callable[[Any], tuple[int, ...]] = lambda _: (0,),
+    name: Any = None,
 ) -> Any:
     """Apply `change`, which turns `old` leading dimensions into `new`, if `x` has such rows."""
     if not isinstance(x, Tensor):
-        size = _resized(x.shape, old, new)
-        return x.apply(lambda x: _on_rows(change, x, old, new, dims), batch_size=size)
-    for dim in dims:
+        size = new + x.shape[len(old) :] if x.shape[: len(old)] == old else x.shape
+        return x.named_apply(lambda k, x: _on_rows(change, x, old, new, dims, k), batch_size=size)
+    for dim in dims(name):
         if x.shape[dim : dim + len(old)] == old:
             return change(x.movedim(0, -1)).movedim(-1, 0) if dim else change(x)
     return x
-
-
-def _resized(shape: Size, old: Size, new: Size) -> Size:
-    return new + shape[len(old) :] if shape[: len(old)] == old else shape

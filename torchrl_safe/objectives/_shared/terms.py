@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,11 +13,11 @@ from tensordict.nn import dispatch
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ...data._keys import path
-from ...data._selection import Selection
+from ...data._selection import Selection, stacked
 from ...data._time import AUTO_MASKS, time_dim_of
 from ...data._validity import Validity
 from . import foreign, loose_tensors
-from .frames import Frame, entered, frame_of, is_running
+from .frames import Frame, entered, frame_of, running
 from .rows import Call
 from .rules import title, warn_once
 
@@ -50,14 +51,15 @@ def run(module: Any, term: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         data = _batch_among(module, [*args, *kwargs.values()])
         if data is None:
             return _run_without_batch(module, term, args, kwargs)
-        frame = frame_of(module, data)
-        # One term may hand its batch to another. What its estimator drops is for them to mask.
-        if frame is None or frame.news(data, module._mask_keys(data)) not in ([], [AUTO_MASKS[1:]]):
+        if (frame := frame_of(module, data)) is None:
             return _run_on_rows(module, Call(term, args, kwargs, data))
+        # One term has handed its batch to another, perhaps with only some of the entries.
+        if frame.module is module:
+            data.update({key: x for key, x in frame.handed_masks().items() if key not in data})
         with entered(frame, data):
             return term(*args, **kwargs)
     except RuntimeError as error:
-        if module.fill != "zeros" or not str(error).startswith("TanhNormal high"):
+        if module.fill != "zeros" or not re.fullmatch("TanhNormal high[^.]*", str(error)):
             raise
         raise RuntimeError(
             f'{error}. If they come from the state, fill="zeros" makes both 0 in a masked row. '
@@ -66,15 +68,18 @@ def run(module: Any, term: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _run_on_rows(module: Any, call: Call) -> Any:
-    rules, valid = module._mask_rules, module._validity(call.data)
-    if valid.keep is None and not rules.is_foreign:
+    rules, valid, outer = module._mask_rules, module._validity(call.data), running(module)
+    if valid.keep is None and not rules.is_foreign and outer is None:
         return call.run()
     rows, time_dim = _select(module, call, valid)
-    inputs, valid = foreign.prepared(module, call.data, rows, time_dim)
-    frame = Frame(module, inputs, valid)
+    data = stacked(call.data).copy()
+    if outer is not None:
+        rows.add_seams(outer.take_marks_out(data))
+    inputs, valid = foreign.prepared(module, data, rows, time_dim)
+    frame = Frame(module, call.data, inputs, valid)
     inner = call.on(inputs, rows, module)
     with entered(frame, inputs):
-        out = foreign.results(module, inner, rows) if rules.is_foreign else inner.run()
+        out = foreign.results(module, inner, rows)
     return call.put_back(out, inputs, frame.news(inputs), rows, rules)
 
 
@@ -126,7 +131,7 @@ def _run_without_batch(module: Any, term: Any, args: Any, kwargs: dict[str, Any]
         raise TypeError(f"{title(module)} needs a tensordict among its arguments, found {found}.")
     if (name := term.func.__name__) == "forward":
         return _forward_from_tensors(module, *args, **kwargs)
-    if module._mask_rules.is_foreign and not is_running(module):
+    if module._mask_rules.is_foreign and running(module) is None:
         loose_tensors.check(module, name, (args, kwargs))
     return term(*args, **kwargs)
 

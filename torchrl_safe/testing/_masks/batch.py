@@ -81,6 +81,10 @@ class Batch:
         x, name, readers = self.entries[key], key[-1], self.readers
         if key in readers.validity:
             is_agents = True
+        elif key in readers.switches or (key[0] != "next" and name == "present"):
+            return FoundMask(key, "other", x != 0)
+        elif key == readers.key("pad_mask") or (key[0] != "next" and name.endswith("is_pad")):
+            return FoundMask(key, "other", x == 0)
         elif key in readers.choices or (key[0] != "next" and _ACTION_MASK.search(name)):
             return FoundMask(key, "actions" if x.ndim > self.ndim else "other", x != 0)
         elif key[0] == "next" or not _VALIDITY_MASK.search(name):

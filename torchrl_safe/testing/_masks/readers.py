@@ -35,6 +35,7 @@ class Readers:
         self.validity = [path(key) for key in self._validity_keys(batch)]
         self.agent_keys = [path(key) for key in listed(getattr(loss, "agent_keys", None))]
         self.actions: list[Key] = []
+        self.switches: list[Key] = []  # the masks of each MaskedDistribution
         self.choices: dict[Key, Choice] = {}
         networks = networks_in([loss] if isinstance(loss, nn.Module) else [])
         for network in networks:
@@ -94,6 +95,8 @@ class Readers:
             kind, options = network.distribution_class, network.distribution_kwargs
             options = getattr(kind, "keywords", {}) | options  # of a functools.partial
             mask = dict(zip(network.dist_keys, network.in_keys, strict=True)).get("mask")
-            if mask is not None and "MaskedDistribution" not in repr(kind):
+            if mask is not None and "MaskedDistribution" in repr(kind):
+                self.switches.append(path(mask))
+            elif mask is not None:
                 heads = options.get("nvec"), options.get("uses"), "k" in options
                 self.choices[path(mask)] = Choice(action, *heads)
