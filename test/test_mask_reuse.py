@@ -6,11 +6,9 @@ import torch
 import torchrl_safe as safe
 from support import (
     ACTIONS,
-    MASK,
     action_mask,
     batch,
     build_dqn,
-    build_qmix,
     build_sac,
     close,
     masked_actor,
@@ -18,7 +16,6 @@ from support import (
     padded,
     reads,
     stock,
-    team_q_batch,
 )
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -86,23 +83,14 @@ def critic():
     return reads(mlp(1), "observation", "state_value")
 
 
-def token_loss():
-    loss = safe.TokenPPOLoss(masked_actor(safe)[0], entropy_coeff=0.1)
-    loss.set_keys(mask=MASK, tokens="action", old_log_prob="action_log_prob")
-    return loss
-
-
+# The conformance table has each loss with its usual options.
 LOSSES = {
-    "SAC": lambda: build_sac(safe),
     "SAC, with TorchRL's distribution": lambda: build_sac(safe, masked_actor(stock)),
     "PPO": lambda: safe.ClipPPOLoss(masked_actor(safe), critic(), normalize_advantage=True),
     "PPO, with TorchRL's distribution": lambda: safe.KLPENPPOLoss(
         masked_actor(stock), critic(), increment=1, decrement=1
     ),
-    "A2C": lambda: safe.A2CLoss(masked_actor(safe), critic()),
     "DQN": lambda: build_dqn(safe, double_dqn=True),
-    "QMIX": lambda: build_qmix(safe),
-    "tokens": token_loss,
     "GAE": lambda: safe.GAE(
         gamma=0.9, lmbda=0.8, value_network=critic(), differentiable=True, auto_reset_env=True
     ),
@@ -113,9 +101,9 @@ LOSSES = {
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_losses(name, is_padded):
     loss = LOSSES[name]()
-    data = team_q_batch() if name == "QMIX" else batch(masked_actor(safe))
+    data = batch(masked_actor(safe))
     data["next", "truncated"] = data["next", "done"] & ~data["next", "terminated"]
-    if is_padded or name == "tokens":
+    if is_padded:
         data = padded(data, [True] * 5 + [False] * 3)
     masks = [x for x in data.values(True, True) if x.dtype == torch.bool]
     leaves = [p for p in loss.parameters() if p.requires_grad]

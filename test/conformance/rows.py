@@ -34,8 +34,10 @@ class Row:
     exempt: dict = field(default_factory=dict)  # for a column that does not apply, why
 
 
-NO_TARGET = {"steps_to_next_obs": "it does not bootstrap"}
+NO_TARGET = dict.fromkeys(["steps_to_next_obs", "terminal_nan"], "it does not bootstrap")
 ONE_NETWORK = {"shared_encoder": "it has one network"}
+NO_KEYWORDS = {"stocks_keyword_call": "TorchRL's class takes this batch as a tensordict alone"}
+NEEDS_A_ROW = {"no_rows": "TorchRL's own code, which it runs, fails on a batch of size 0"}
 
 
 def critic():
@@ -111,6 +113,8 @@ def drop_in(name):
     has_statistic = name in ("CrossQLoss", "TD3BCLoss")
     is_static = not has_statistic and static_since.get(name, 14) <= VERSION
     draws_anew = name == "ReinforceLoss" and support.DRAWS_ANEW
+    exempt = {"GAILLoss": NO_TARGET | ONE_NETWORK, "TD3Loss": {}, "TD3BCLoss": {}}
+    exempt["RNDLoss"] = exempt["GAILLoss"] | NO_KEYWORDS
     return Row(
         lambda library, **options: continuous.build(library, name, **options),
         continuous.transitions,
@@ -121,7 +125,7 @@ def drop_in(name):
         no_stock="this TorchRL scores another action than the stored one" * draws_anew,
         pooled={"update_fraction": 1.0} if name == "RNDLoss" else {},
         refuses_group=has_statistic,
-        exempt=NO_TARGET | ONE_NETWORK if name in ("GAILLoss", "RNDLoss") else {},
+        exempt=exempt.get(name, NEEDS_A_ROW),
     )
 
 
@@ -140,13 +144,15 @@ for name in ("PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "A2CLoss"):
     normalised = {} if name == "A2CLoss" else {"normalize_advantage": True}
     ROWS[name] = Row(partial(actor_critic, name), on_policy, has_returns=True, pooled=normalised)
 for name in ("MAPPOLoss", "IPPOLoss"):
-    ROWS[name] = Row(partial(actor_critic, name), team, since=13, has_returns=True)
+    ROWS[name] = Row(
+        partial(actor_critic, name), team, since=13, has_returns=True, exempt=NO_KEYWORDS
+    )
 ROWS["DiscreteSACLoss"] = Row(support.build_sac, support.q_batch)
 ROWS["DQNLoss"] = Row(support.build_dqn, support.q_batch, exempt=ONE_NETWORK)
 ROWS["QMixerLoss"] = Row(support.build_qmix, support.team_q_batch, exempt=ONE_NETWORK)
 ROWS["DiscreteIQLLoss"] = logged("iql")
 ROWS["DiscreteCQLLoss"] = logged("cql", exempt=ONE_NETWORK)
-ROWS["DistributionalDQNLoss"] = logged("c51", exempt=ONE_NETWORK)
+ROWS["DistributionalDQNLoss"] = logged("c51", exempt=ONE_NETWORK | NO_KEYWORDS)
 ROWS["BCLoss"] = logged(
     "bc", since=13, fills=EVERY if VERSION >= 14 else ("skip",), exempt=NO_TARGET | ONE_NETWORK
 )
@@ -165,7 +171,7 @@ for name, option in {
         has_returns=True,
         no_stock="TorchRL weighs a new action; test_vtrace.py has the formula" * (name == "VTrace"),
         pooled={option: True},
-        exempt={"shared_encoder": "it trains nothing"},
+        exempt={"shared_encoder": "it trains nothing"} | (NO_KEYWORDS if "Multi" in name else {}),
     )
 for name in ("TokenPPOLoss", "GRPOLoss", "DAPO", "SFTLoss"):
     ROWS[name] = Row(
@@ -173,7 +179,7 @@ for name in ("TokenPPOLoss", "GRPOLoss", "DAPO", "SFTLoss"):
         completions,
         STATIC,
         no_stock="objectives/llm compares it with TorchRL and the formulas, on real wrappers",
-        exempt=NO_TARGET | ONE_NETWORK,
+        exempt=NO_TARGET | ONE_NETWORK | ({} if name == "TokenPPOLoss" else NO_KEYWORDS),
     )
 
 

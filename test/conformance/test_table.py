@@ -1,6 +1,9 @@
 """Every covered loss and estimator (a row of rows.py) against every property (a column here)."""
 
+import copy
 import inspect
+import itertools
+import pickle
 
 import pytest
 import torch
@@ -12,7 +15,9 @@ import torchrl_safe as safe
 from conformance.rows import ROWS, is_covered, with_one_encoder
 from continuous import SameNoise, at, cut, spoiled, trained
 from support import (
+    INF,
     MASK,
+    NAN,
     VERSION,
     assert_ignores_poison,
     assert_same,
@@ -218,6 +223,90 @@ def leaves_nothing_on_the_module(row, data):
         ):
             outputs(module, spoiled(data, gaps()))
         assert seen and all(each == before for each in [*seen, attributes()])
+
+
+@column
+def no_rows(row, data):
+    for fill in row.fills:
+        found = step(built(row, fill=fill), padded(data[:0], []))
+        assert not [key for key, x in found.items() if x.any() and key != "alpha"]
+
+
+@column
+def terminal_nan(row, data):
+    """A truncated step still bootstraps, so there it must show."""
+
+    def with_next_state(index, value):
+        batch = data.clone()
+        batch["next", "done"][:2] = True
+        batch["next", "terminated"][0], batch["next", "terminated"][1] = True, False
+        for key, x in batch["next"].items(True, True):
+            if x.is_floating_point() and key != "reward":
+                x[index] = value
+        return batch
+
+    for fill in row.fills:
+        found = {x: step(built(row, fill=fill), with_next_state(0, x)) for x in (NAN, INF, 0, 3)}
+        assert all(x.isfinite().all() for x in found[NAN].values())
+        assert_same(found[INF if fill == "copy" else 0], found[NAN], tol=0)
+        if not row.is_foreign:  # TorchRL's CQL also draws actions there
+            assert_same(trained(found[3]), trained(found[NAN]), tol=0)
+    if isinstance(module := built(row), safe.CrossQLoss):
+        with pytest.raises(RuntimeError, match="std >= 0"):
+            module(with_next_state(1, NAN))
+    else:
+        assert not all(x.isfinite().all() for x in step(module, with_next_state(1, NAN)).values())
+
+
+@column
+def overwritten_masks(row, data):
+    """Once a call has returned, and before its backward pass."""
+
+    def gradients(fill, batch, overwrites):
+        module, batch = built(row, fill=fill), batch.clone()
+        leaves = [x for x in module.parameters() if x.requires_grad]
+        if isinstance(module, stock.ValueEstimatorBase):
+            module.differentiable, leaves = True, [batch["observation"].requires_grad_()]
+        loss = sum(x.square().sum() for x in outputs(module, batch).values() if x.requires_grad)
+        for x in batch.values(True, True):
+            if overwrites and x.dtype == torch.bool:
+                x.zero_()
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    for case in itertools.product(row.fills, (data, spoiled(data, gaps()))):
+        kept, overwritten = gradients(*case, False), gradients(*case, True)
+        assert any(x.any() for x in kept)
+        torch.testing.assert_close(overwritten, kept, rtol=0, atol=0)
+
+
+@column
+def stocks_state_dict_and_copies(row, data):
+    data = spoiled(data, gaps())
+    for source, target in ((stock, safe), (safe, stock)):
+        source, target = built(row, source), row.build(safe if row.no_stock else target)
+        rows = counted(row, data, gaps())
+        step(source, rows), step(target, rows)  # which registers a target entropy
+        target.load_state_dict(source.state_dict(), strict=True)
+        if isinstance(source, stock.LossModule):  # an estimator does not store its critic
+            assert_same(step(target, rows), step(source, rows), tol=tolerance())
+    ours = built(row)
+    expected = step(copy.deepcopy(ours), data)
+    assert_same(step(ours, data), expected, tol=0)
+    assert pickle.loads(pickle.dumps(type(ours))) is type(ours)
+
+
+@column
+def stocks_keyword_call(row, data):
+    ours, theirs = built(row), built(row, stock)
+    ours.loss_mask_key = "valid"
+    keep, found = torch.arange(SIZE) < 6, []
+    for module, batch in ((ours, data.copy().set("valid", keep)), (theirs, data[keep].clone())):
+        torch.manual_seed(2)
+        with SameNoise():
+            out = module(**batch.select(*module.in_keys, strict=False).flatten_keys("_"))
+        out = out if isinstance(out, tuple) else (out,)
+        found.append({str(key): x for key, x in zip(module.out_keys, out, strict=True)})
+    assert_same(at(keep, found[0]), found[1], tol=tolerance())
 
 
 def use_dtype_of(name):

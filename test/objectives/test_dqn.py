@@ -1,7 +1,5 @@
 """DQN against stock TorchRL, and against values worked out by hand."""
 
-import inspect
-
 import pytest
 import torch
 from tensordict import TensorDict
@@ -16,7 +14,6 @@ from support import (
     FEATURES,
     MASK,
     NAN,
-    assert_no_nan_in_backward,
     assert_same,
     close,
     mlp,
@@ -54,45 +51,6 @@ def transitions(options, shape=(8,), legal=0.6):
     return data.set("priority_weight", torch.rand(shape))
 
 
-def priorities(loss, data):
-    loss(data := data.clone())
-    return data["td_error"]
-
-
-@every_option
-def test_nothing_masked_equals_stock(options):
-    ours, theirs = pair(**options)
-    data = transitions(options, (6, 3), legal=1)
-    assert_same(results(ours, data), results(theirs, data))
-    close(priorities(ours, data), priorities(theirs, data), 1e-9)
-
-
-@every_option
-def test_padded_equals_stock_on_the_valid_rows(options):
-    ours, theirs = pair(**options)
-    data = transitions(options)
-    expected = results(theirs, data[:5])
-    if options.get("reduction") == "none":
-        expected["loss"] = torch.cat([expected["loss"], torch.zeros(3)])
-    assert_same(results(ours, padded(data, KEEP)), expected)
-    written = torch.cat([priorities(theirs, data[:5]), torch.zeros(3, 1)])
-    close(priorities(ours, padded(data, KEEP)), written, 1e-9)
-
-
-@every_option
-def test_poison_changes_nothing(options):
-    loss = build(safe, **options)
-    data = padded(transitions(options), KEEP).set("steps_to_next_obs", torch.ones(8, 1))
-    assert_no_leak(loss, data, MASK)
-    assert_no_nan_in_backward(loss, data, data[MASK])
-
-
-def test_every_constructor_argument_is_covered():
-    tested = {key for options in OPTIONS for key in options} | {"self", "value_network"}
-    arguments = inspect.signature(stock.DQNLoss.__init__).parameters.keys()
-    assert arguments - {"gamma", "priority_key"} <= tested
-
-
 @pytest.mark.parametrize("one_hot", [False, True])
 @pytest.mark.parametrize("double_dqn", [False, True])
 @pytest.mark.parametrize(
@@ -117,24 +75,6 @@ def test_a_state_with_no_legal_action(empty, expected, slope, double_dqn, one_ho
     found = loss(data)["loss"]
     close(found, expected)
     close(torch.autograd.grad(found, table.weight)[0], [[slope, 0, 0], [0, 0, 0]])
-
-
-@pytest.mark.parametrize("rows", [8, 0])
-def test_nothing_valid_gives_zeros(rows):
-    data = padded(q_batch()[:rows], [False] * rows)
-    data["observation"][:] = NAN
-    found = results(build(safe), data)
-    assert not any(x.any() for key, x in found.items() if not key.startswith("buffer"))
-
-
-def test_only_a_terminal_nan_is_harmless():
-    loss, data = build(safe), q_batch()
-    data["next", "done"][:2], data["next", "terminated"][:2] = True, torch.tensor([[True], [False]])
-    expected = results(loss, data)
-    data["next", "observation"][0] = NAN
-    assert_same(results(loss, data), expected, tol=0)
-    data["next", "observation"][1] = NAN
-    assert loss(data)["loss"].isnan()
 
 
 @every_option
@@ -201,7 +141,7 @@ def test_a_recurrent_network(double_dqn):
     assert_no_leak(ours, padded(data, [KEEP] * 2), MASK)
 
 
-def test_a_plain_module_a_q_value_actor_and_state_dicts():
+def test_a_plain_module_and_a_q_value_actor_whose_state_dicts_load():
     def actor(library):
         keys = {"action_space": "categorical", "action_mask_key": "action_mask"}
         return build(library, stock.QValueActor(mlp(ACTIONS), **keys))

@@ -194,16 +194,6 @@ def test_skip_existing_keeps_stored_values():
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
 
 
-def test_keyword_tensors_and_state_dicts():
-    ours, theirs = gaes()
-    flat = rollout().select(*theirs.in_keys).flatten_keys("_")
-    torch.testing.assert_close(ours(**flat), theirs(**flat))
-    other = stock.GAE(gamma=0.5, lmbda=0.5, value_network=None)
-    ours.load_state_dict(other.state_dict())
-    theirs.load_state_dict(ours.state_dict())
-    assert theirs.gamma == 0.5
-
-
 @since(13)
 @pytest.mark.parametrize("budget", [1, 4])
 def test_steps_that_shifted_has_no_room_for(budget):

@@ -1,8 +1,6 @@
 """TorchRL's other losses under `masked`, by the three comparisons."""
 
-import copy
 import inspect
-import pickle
 
 import pytest
 import torch
@@ -168,22 +166,6 @@ def test_dead_agents_equal_stock_on_the_living(name, fill):
     assert_same(trained(found), trained(expected))
 
 
-@pytest.mark.parametrize("name", [n for n in NAMES if n not in ("GAILLoss", "RNDLoss")])
-def test_a_terminal_nan_is_harmless_and_any_other_shows(name):
-    loss, data = build(safe, name), transitions((10,))
-    data["next", "done"][:2] = data["next", "terminated"][:2] = torch.tensor([[True], [False]])
-    data["next", "observation"][0] = 0
-    expected = trained(results(loss, data))
-    data["next", "observation"][0] = NAN
-    assert_same(trained(results(loss, data)), expected, tol=0)
-    data["next", "observation"][1] = NAN
-    if name == "CrossQLoss":
-        with pytest.raises(RuntimeError, match="std >= 0"):
-            loss(data)
-    else:
-        assert not all(x.isfinite().all() for x in results(loss, data).values())
-
-
 def flattened(out, name=""):
     if isinstance(out, tuple | dict):
         items = out.items() if isinstance(out, dict) else enumerate(out)
@@ -243,30 +225,6 @@ def test_sac_with_a_value_network_defaults_to_a_static_fill():
     ours.fill = "skip"
     with pytest.raises(ValueError, match=r"`value_network=.*needs the shape"):
         ours(padded(data, keep))
-
-
-@each_loss
-def test_state_dicts_and_copies(name, keep):
-    ours, theirs = build(safe, name), build(stock, name)
-    data = spoiled(transitions((10,)), keep)
-    for loss in (ours, theirs):
-        results(loss, data[keep])  # which registers the target entropy
-    ours.load_state_dict(theirs.state_dict())
-    theirs.load_state_dict(ours.state_dict())
-    expected = results(ours, data)
-    assert_same(results(copy.deepcopy(ours), data), expected, tol=0)
-    assert pickle.loads(pickle.dumps(type(ours))) is getattr(safe, name)
-
-
-@pytest.mark.parametrize("name", ["SACLoss", "TD3Loss", "DDPGLoss", "CQLLoss", "IQLLoss"])
-def test_a_call_with_keyword_tensors(name, keep):
-    ours, theirs = pair(name)
-    ours.loss_mask_key, data = "valid", transitions((10,)).exclude("collector_action")
-    sides = []
-    for loss, batch in ((ours, data.copy().set("valid", keep)), (theirs, data[keep])):
-        torch.manual_seed(2)
-        sides.append(loss(**batch.exclude("collector_observation").flatten_keys("_"))[:2])
-    torch.testing.assert_close(*sides)
 
 
 @each_loss

@@ -245,21 +245,6 @@ def test_the_single_terms(name, methods, fill):
         )
 
 
-@pytest.mark.parametrize("name", ["cql", "iql", "c51"])
-def test_a_terminal_state_is_harmless_and_steps_are_discounted(name):
-    loss, data = build(safe, name), transitions(name)
-    data["next", "terminated"][0] = True
-    data["steps_to_next_obs"] = torch.full((8,), 2)
-    squared = copy.deepcopy(loss)
-    squared.make_value_estimator(gamma=GAMMA**2)
-    if name == "c51":
-        squared.gamma.fill_(GAMMA**2)
-    expected = results(squared, data.exclude("steps_to_next_obs"))
-    data["next", "observation"][0] = NAN
-    found = results(loss, data)
-    assert_same(found, expected, skip=[key for key in found if key.startswith("buffer")])
-
-
 def test_cql_by_its_formula_with_a_target_network():
     loss, data = build(safe, "cql", delay_value=True), transitions("cql")
     data["next", "action_mask"][0], data["next", "terminated"][0] = False, False

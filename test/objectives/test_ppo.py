@@ -1,7 +1,5 @@
 """The PPO family against stock TorchRL: nothing masked, padded, and poisoned."""
 
-import inspect
-
 import pytest
 import torch
 from torchrl.objectives import SoftUpdate, ValueEstimators
@@ -11,8 +9,6 @@ from support import (
     ACTIONS,
     MASK,
     NAN,
-    VERSION,
-    assert_ignores_poison,
     assert_no_nan_in_backward,
     assert_same,
     batch,
@@ -34,35 +30,6 @@ pytestmark = pytest.mark.usefixtures("device", "float64")
 
 FAMILY = ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss"]
 KEEP = [True] * 5 + [False] * 3
-OPTIONS = [
-    {},
-    {"normalize_advantage": True},
-    {"normalize_advantage": True, "normalize_advantage_exclude_dims": (-1,)},
-    {"reduction": "sum"},
-    {"reduction": "none"},
-    {"entropy_bonus": False},
-    {"entropy_coeff": 0.3, "critic_coeff": 0.7, "samples_mc_entropy": 3},
-    {"critic_coeff": 0.0},
-    {"loss_critic_type": "l2", "clip_value": 0.3},
-    {"loss_critic_type": "l1", "log_explained_variance": False},
-    {"functional": False},
-    {"separate_losses": True},
-]
-NEW_OPTIONS = [
-    {"delay_actor": True},
-    {"max_importance_ratio": 1.1},
-    {"delay_actor": True, "max_importance_ratio": 1.1},
-]
-OWN_OPTIONS = [
-    ("ClipPPOLoss", {"clip_epsilon": 0.05, "clip_value": True}),
-    ("KLPENPPOLoss", {"dtarg": 10.0, "decrement": 0.25, "beta": 2.0}),
-    ("KLPENPPOLoss", {"dtarg": 1e-4, "increment": 3.0, "samples_mc_kl": 2}),
-]
-ASYMMETRIC = ("ClipPPOLoss", {"clip_epsilon": (0.05, 0.3)})
-CASES = [(name, options) for name in FAMILY for options in OPTIONS] + OWN_OPTIONS
-if VERSION >= 14:
-    CASES += [(name, options) for name in FAMILY for options in NEW_OPTIONS] + [ASYMMETRIC]
-every_case = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 every_loss = pytest.mark.parametrize("name", FAMILY)
 
 
@@ -88,39 +55,6 @@ def valid_rows(found):
     return found
 
 
-@every_case
-def test_nothing_masked_equals_stock(name, options):
-    ours, theirs = pair(name, **options)
-    data = batch(ours.actor_network, (6, 3), legal=1)
-    assert_same(results(ours, data), results(theirs, data))
-
-
-@every_case
-def test_padded_equals_stock_on_the_valid_rows(name, options):
-    ours, theirs = pair(name, **options)
-    data = batch(ours.actor_network)
-    assert_same(valid_rows(results(ours, padded(data, KEEP))), results(theirs, data[:5]))
-
-
-@every_case
-def test_poison_changes_nothing(name, options):
-    loss = build(safe, name, **options)
-    data = padded(batch(loss.actor_network).exclude("next"), KEEP)
-    assert_ignores_poison(loss, data, data[MASK])
-    assert_no_nan_in_backward(loss, data, data[MASK])
-    if not options:
-        assert_no_leak(loss, data, MASK)
-
-
-def test_every_constructor_argument_is_covered():
-    tested = {key for _, options in [*CASES, ASYMMETRIC] for key in options}
-    tested |= {"actor_network", "critic_network", "actor", "critic", "device", "advantage_norm"}
-    refused_by_stock = {"gamma", "advantage_key", "value_target_key", "value_key"}
-    for name in FAMILY:
-        arguments = inspect.signature(getattr(stock, name).__init__).parameters.keys()
-        assert arguments - {"self", "kwargs"} <= tested | refused_by_stock
-
-
 @every_loss
 def test_one_hot_actions(name):
     ours, theirs = pair(name, one_hot=True)
@@ -138,17 +72,6 @@ def test_torchrl_distribution_under_our_loss(name, one_hot):
     ours, theirs = twins(lambda library: build(library, name, actor=actor(library)))
     data = batch(ours.actor_network)
     assert_same(valid_rows(results(ours, padded(data, KEEP))), results(theirs, data[:5]))
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [("advantage", 100), ("advantage", NAN), ("observation", NAN), ("action_mask", False)],
-)
-def test_known_faults_in_the_padding(key, value):
-    ours, theirs = pair(normalize_advantage=True)
-    data = batch(ours.actor_network)
-    data[key][5:] = value
-    assert_same(results(ours, padded(data, KEEP)), results(theirs, data[:5]))
 
 
 @every_loss
@@ -278,24 +201,6 @@ def test_keyword_tensors(name):
     assert set(ours.in_keys) == set(theirs.in_keys)
     assert ours.out_keys == theirs.out_keys
     torch.testing.assert_close(ours(**flat), theirs(**flat))
-
-
-def test_keyword_tensors_with_a_named_mask():
-    ours, theirs = pair()
-    ours.loss_mask_key = "valid"
-    flat = batch(ours.actor_network).select(*theirs.in_keys).flatten_keys("_")
-    torch.testing.assert_close(ours(**flat, valid=torch.tensor(KEEP)), theirs(**flat[:5]))
-
-
-@every_loss
-def test_state_dicts_load_both_ways(name):
-    ours, theirs = build(safe, name), build(stock, name)
-    data = batch(ours.actor_network)
-    for source, target in ((theirs, ours), (build(safe, name), theirs)):
-        for loss in (source, target):
-            loss.make_value_estimator(gamma=0.9)
-        target.load_state_dict(source.state_dict(), strict=True)
-        assert_same(results(target, data), results(source, data))
 
 
 def test_replaced_parameters_are_the_ones_used():

@@ -1,6 +1,5 @@
 """Discrete SAC against stock TorchRL and against float64 sums over the legal actions."""
 
-import inspect
 import math
 
 import pytest
@@ -31,69 +30,10 @@ from torchrl_safe.testing import assert_no_leak
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 KEEP = [True] * 5 + [False] * 3
-OPTIONS = [
-    {},
-    {"action_space": "one-hot"},
-    {"reduction": "sum", "loss_function": "l2"},
-    {"reduction": "none", "scalar_output_mode": "exclude"},
-    {"num_qvalue_nets": 3, "loss_function": "l1", "alpha_init": 0.3},
-    {"num_qvalue_nets": 1, "fixed_alpha": True},
-    {"min_alpha": 2.0, "max_alpha": 3.0},
-    {"delay_qvalue": False, "separate_losses": True},
-    {"skip_done_states": True},
-    {"deactivate_vmap": True},
-    {"use_prioritized_weights": False},
-]
-every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
 
 def pair(**options):
     return twins(lambda library: build(library, **options))
-
-
-def priorities(loss, data):
-    loss(data)
-    return data["td_error"]
-
-
-@every_option
-@pytest.mark.parametrize("is_weighted", [False, True])
-def test_nothing_masked_equals_stock(options, is_weighted):
-    ours, theirs = pair(target_entropy="auto", target_entropy_weight=0.7, **options)
-    data = batch(ours.actor_network, (6, 3), legal=1)
-    if is_weighted:
-        data["priority_weight"] = torch.rand(6, 3)
-    assert_same(results(ours, data), results(theirs, data))
-    close(priorities(ours, data.copy()), priorities(theirs, data.copy()), 1e-9)
-
-
-@every_option
-def test_padded_equals_stock_on_the_valid_rows(options):
-    ours, theirs = pair(**options)
-    data = batch(ours.actor_network).set("priority_weight", torch.rand(8))
-    found, expected = results(ours, padded(data, KEEP)), results(theirs, data[:5])
-    if options.get("reduction") == "none":
-        for key in ("loss_actor", "loss_qvalue", "loss_alpha"):
-            expected[key] = torch.cat([expected[key], torch.zeros(3)])
-    assert_same(found, expected)
-    written = torch.cat([priorities(theirs, data[:5]), torch.zeros(3)])
-    close(priorities(ours, padded(data, KEEP)), written, 1e-9)
-
-
-@every_option
-def test_poison_changes_nothing(options):
-    loss = build(safe, **options | {"target_entropy": "auto"})
-    data = batch(loss.actor_network).select(*loss.in_keys)
-    data.update({"priority_weight": torch.rand(8), "steps_to_next_obs": torch.ones(8, 1)})
-    assert_no_leak(loss, padded(data, KEEP), MASK)
-
-
-def test_every_constructor_argument_is_covered():
-    tested = {key for options in OPTIONS for key in options}
-    tested |= {"actor_network", "qvalue_network", "num_actions"}
-    tested |= {"target_entropy", "target_entropy_weight"}
-    arguments = inspect.signature(stock.DiscreteSACLoss.__init__).parameters.keys()
-    assert arguments - {"self", "priority_key"} <= tested
 
 
 def test_equals_a_sum_over_the_legal_actions():
@@ -187,17 +127,6 @@ def test_illegal_q_values_are_never_read(space, poison):
     assert_same(*found, tol=0)
 
 
-def test_a_terminated_steps_next_observation_is_never_read():
-    loss = build(safe)
-    data = batch(loss.actor_network)
-    data["next", "done"][:2], data["next", "terminated"][:2] = True, torch.tensor([[True], [False]])
-    expected = results(loss, data)
-    data["next", "observation"][0] = NAN
-    assert_same(results(loss, data), expected, tol=0)
-    data["next", "observation"][1] = NAN
-    assert loss(data)["loss_qvalue"].isnan(), "a truncated step bootstraps"
-
-
 def test_a_terminated_steps_next_state_is_not_even_looked_up():
     table = lambda target: reads(torch.nn.Embedding(3, ACTIONS), "cell", target)  # noqa: E731
     loss = build(safe, masked_actor(safe, module=table("logits")), table("action_value"))
@@ -214,16 +143,6 @@ def test_rows_without_a_legal_action_train_the_critics_only():
     data["action_mask"][5:], data["action"][5:] = False, -1
     expected = {key: (whole if "qvalue" in key else part)[key] for key in whole}
     assert_same(results(ours, data), expected)
-
-
-@pytest.mark.parametrize("rows", [8, 0])
-def test_nothing_valid_gives_zeros(rows):
-    loss = build(safe, target_entropy="auto")
-    data = padded(batch(loss.actor_network)[:rows], [False] * rows)
-    data["observation"][:] = NAN
-    found = results(loss, data)
-    assert found.pop("alpha") == 1
-    assert not any(x.any() for key, x in found.items() if not key.startswith("buffer"))
 
 
 @pytest.mark.parametrize("estimator", ["TD0", "TD1", "TDLambda", "instance"])
@@ -288,20 +207,6 @@ def test_scalars_as_non_tensor_data():
     ours, theirs = pair(reduction="none", scalar_output_mode="non_tensor")
     data = batch(ours.actor_network)
     close(ours(data).get_non_tensor("entropy"), theirs(data).get_non_tensor("entropy"))
-
-
-def test_keyword_tensors():
-    ours, theirs = pair()
-    flat = batch(ours.actor_network).select(*theirs.in_keys).flatten_keys("_")
-    torch.testing.assert_close(ours(**flat), theirs(**flat))
-
-
-def test_state_dicts_load_both_ways():
-    data = batch(masked_actor(safe), legal=1)
-    for libraries in ((safe, stock), (stock, safe)):
-        source, target = (build(library, target_entropy="auto") for library in libraries)
-        target.load_state_dict(source.state_dict(), strict=True)
-        assert_same(results(target, data), results(source, data))
 
 
 def test_one_action_and_a_trailing_dimension():

@@ -36,7 +36,7 @@ def vtrace(
     `v[t + 1]` where `done`, and at the end of `dim`.
     """
     done = done.clone()
-    done.select(dim, -1).fill_(True)
+    done.movedim(dim, -1)[..., -1:].fill_(True)
     delta = reward + gamma * next_value - value
     target = value + discounted_sums(rho * delta, torch.where(done, 0, gamma * c), dim)
     later = torch.where(done, next_value, target.roll(-1, dim))
