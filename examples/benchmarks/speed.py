@@ -46,8 +46,7 @@ def run_race(race: Race, settings: Settings) -> None:
     if not race.is_random:
         check_agreement(race)
     limits = {} if settings.compile else race.limits
-    rounds = min(settings.rounds, race.max_rounds)
-    times = interleave(race.entries | limits, rounds, settings.device)
+    times = interleave(race.entries | limits, settings.rounds, settings.device)
     note = ", ".join(f"{ratio(times['ours'], times[name])} {name}" for name in limits)
     milliseconds = 1e3 * statistics.median(times["ours"])
     for name in race.peers:

@@ -44,7 +44,7 @@ def grpo_steps(settings: Settings) -> dict[str, Work]:
 
 def grpo_races(settings: Settings) -> Iterator[Race]:
     title = f"GRPOLoss, forward and backward, {TOKENS}×{VOCABULARY}"
-    yield Race(title, grpo_steps(settings), max_rounds=5, atol=1e-8)
+    yield Race(title, grpo_steps(settings), atol=1e-8)
 
 
 def run_grpo_memory(settings: Settings) -> None:

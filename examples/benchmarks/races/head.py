@@ -4,6 +4,7 @@ Half of the tokens are masked, and each peer is handed only those that count.
 """
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,8 +15,7 @@ import torchrl_safe
 from races.race import Race, Settings, installed, with_gradients
 
 TOKENS, FEATURES = 1024, 896
-ROUNDS_BY_VOCABULARY = {18_992: 7, 151_936: 3}
-DTYPES = (torch.float32, torch.bfloat16)
+VOCABULARIES = (18_992, 151_936)
 TRL_CHUNK = 32_768  # what its trainers use
 
 
@@ -74,7 +74,7 @@ def head_races(settings: Settings) -> Iterator[Race]:
 
 
 def divergence_race(device: str) -> Race:
-    tokens, vocabulary = TOKENS // 2, max(ROUNDS_BY_VOCABULARY)
+    tokens, vocabulary = TOKENS // 2, max(VOCABULARIES)
     student = [x.requires_grad_() for x in head_inputs(tokens, vocabulary, device)]
     mask = torch.randperm(tokens, device=device) < tokens // 2
     inputs = *student, *head_inputs(tokens, vocabulary, device), mask
@@ -84,14 +84,21 @@ def divergence_race(device: str) -> Race:
         for name, function in functions.items()
     }
     title = f"KL to a teacher, forward and backward, {tokens}×{FEATURES}×{vocabulary}"
-    return Race(title, entries, max_rounds=ROUNDS_BY_VOCABULARY[vocabulary])
+    return Race(title, entries)
+
+
+def dtypes_for(device: str) -> list[torch.dtype]:
+    if device == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        print("bfloat16 is left out: without AVX-512, one call takes minutes", file=sys.stderr)
+        return [torch.float32]
+    return [torch.float32, torch.bfloat16]
 
 
 def log_prob_races(settings: Settings) -> Iterator[Race]:
     device, chunked = settings.device, chunked_log_probs()
     peers = {"cross_entropy": plain_log_probs} | chunked
     totals = {"ours": our_total} | {name: partial(peer_total, f) for name, f in peers.items()}
-    for (vocabulary, rounds), dtype in itertools.product(ROUNDS_BY_VOCABULARY.items(), DTYPES):
+    for vocabulary, dtype in itertools.product(VOCABULARIES, dtypes_for(device)):
         leaves = [x.to(dtype).requires_grad_() for x in head_inputs(TOKENS, vocabulary, device)]
         tokens = torch.randint(vocabulary, (TOKENS,), device=device)
         mask = torch.randperm(TOKENS, device=device) < TOKENS // 2
@@ -102,4 +109,4 @@ def log_prob_races(settings: Settings) -> Iterator[Race]:
         precision = str(dtype).removeprefix("torch.")
         title = f"head, forward and backward, {TOKENS}×{FEATURES}×{vocabulary}, {precision}"
         tolerance = {"rtol": 0.02, "atol": 0.01} if dtype == torch.bfloat16 else {}
-        yield Race(title, entries, max_rounds=rounds, **tolerance)
+        yield Race(title, entries, **tolerance)

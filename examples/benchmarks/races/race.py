@@ -27,7 +27,7 @@ class Settings:
     profile: bool = False
     """Count each entry's tensor operations instead of timing it."""
     rounds: int = 41
-    """Single rounds scatter by 10%. The long races take fewer."""
+    """Single rounds scatter by 10%. A race ends sooner once it has taken eight seconds."""
     threads: int = torch.get_num_threads()
 
 
@@ -41,7 +41,6 @@ class Race:
     """Less work than ours must do, by name."""
     is_random: bool = False
     """Then the entries cannot be compared, and the caller has checked them another way."""
-    max_rounds: int = 1000
     rtol: float = 1e-3
     atol: float = 1e-5
 

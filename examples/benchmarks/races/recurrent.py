@@ -48,7 +48,7 @@ def module_race(kind: str, device: str) -> Race:
     )
     entries = {name: both_passes(module, batch) for name, module in built.items()}
     title = f"{kind}Module, {ROWS} rows of {STEPS} steps, episodes of about {EPISODE}"
-    return Race(title, entries, {f"a bare nn.{kind}": bare}, max_rounds=5)
+    return Race(title, entries, {f"a bare nn.{kind}": bare})
 
 
 def growth_race(device: str) -> Race:
@@ -62,7 +62,7 @@ def growth_race(device: str) -> Race:
     batch = long_among_short(1000)
     entries = {"ours": both_passes(ours, batch), "TorchRL": both_passes(theirs, batch)}
     limits = {"a tenth of the steps": both_passes(ours, long_among_short(100))}
-    return Race("GRUModule, one episode of 250 steps and 75 of 10", entries, limits, max_rounds=7)
+    return Race("GRUModule, one episode of 250 steps and 75 of 10", entries, limits)
 
 
 def cloning_race(length: int, device: str) -> Race:
@@ -75,7 +75,7 @@ def cloning_race(length: int, device: str) -> Race:
         trunk = build(modules, "GRU", device, 32)
         head = TensorDictModule(nn.Linear(32, 4, device=device), ["features"], ["action"])
         entries[name] = step(home.BCLoss(TensorDictSequential(trunk, head)), batch)
-    return Race(f"BCLoss on TorchRL's GRU, 32 padded rows of {length}", entries, max_rounds=11)
+    return Race(f"BCLoss on TorchRL's GRU, 32 padded rows of {length}", entries)
 
 
 def recurrent_races(settings: Settings) -> Iterator[Race]:

@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], Any]
+SECONDS_FOR_A_RACE, FEWEST_ROUNDS = 8, 3
 
 
 def _seconds(work: Work, repeats: int, device: str) -> float:
@@ -27,7 +28,10 @@ def interleave(works: dict[str, Work], rounds: int, device: str) -> dict[str, li
         work()
         repeats[name] = max(1, int(0.03 / _seconds(work, 1, device)))
     times: dict[str, list[float]] = {name: [] for name in works}
+    deadline = time.perf_counter() + SECONDS_FOR_A_RACE
     for index in range(rounds):
+        if index >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
         for name in list(works)[:: -1 if index % 2 else 1]:
             times[name].append(_seconds(works[name], repeats[name], device))
     return times

@@ -53,4 +53,4 @@ def token_races(settings: Settings) -> Iterator[Race]:
         for name, scores in scorers.items()
     }
     title = f"token log-probs and entropy, forward and backward, {TOKENS}×{VOCABULARY}"
-    yield Race(title, entries, max_rounds=5)
+    yield Race(title, entries)
