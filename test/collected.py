@@ -235,3 +235,9 @@ def dqn(library=safe, group=(), mask="action_mask", gamma=None, **options):
     if gamma:
         loss.make_value_estimator(gamma=gamma)
     return loss
+
+
+def c51(gamma):
+    options = {"action_space": "categorical", "action_mask_key": "action_mask"}
+    network = safe.DistributionalQValueActor(nn.Linear(1, 1), torch.arange(3.0), **options)
+    return safe.DistributionalDQNLoss(network, gamma=gamma)

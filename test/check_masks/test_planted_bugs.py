@@ -11,6 +11,7 @@ import torchrl_safe as safe
 from collected import (
     ALIVE,
     board_game,
+    c51,
     doors,
     dqn,
     foraging,
@@ -84,6 +85,15 @@ def equal_rewards(batch):
 def padded_with_ones(rollout):
     batch = padded(rollout)
     return batch.set(ALIVE, batch[ALIVE] | ~batch[MASK][..., None])
+
+
+def blank_dead(rollout):
+    batch = rollout.exclude(("agents", "done"), ("agents", "terminated")).clone()
+    for name in ("observation", "action", "reward"):
+        for state in (batch, batch["next"]):
+            if name in state["agents"]:
+                state["agents", name][~rollout[ALIVE]] = 0
+    return batch
 
 
 def invert(x):
@@ -302,6 +312,52 @@ BUGS = {
         lambda s: (tokens(s).clone().set("labels", torch.full((64, 24), -100)), None),
         "mask",
         "negative",
+    ),
+    "inverted token mask, beside the one that it was made from": (
+        lambda s: (
+            changed(tokens(s), "mask", invert).set("completion_mask", tokens(s)["mask"]),
+            safe.TokenPPOLoss(),
+        ),
+        "mask",
+        "inverted",
+    ),
+    "NaN where another token mask is False": (
+        lambda s: (
+            spoiled(tokens(s), "old_log_prob", (2, 8)).set("sampler_mask", ~tokens(s)["mask"]),
+            safe.TokenPPOLoss(),
+        ),
+        "old_log_prob",
+        "NaN",
+    ),
+    "a named mask that the batch lacks": (
+        lambda s: (taxi(s), ppo(loss_mask_key="valid")),
+        "valid",
+        "is missing.*Correct the key",
+    ),
+    "action mask dropped by a buffer": (
+        lambda s: (taxi(s).exclude(LEGAL, NEXT_LEGAL), ppo()),
+        LEGAL,
+        "is missing",
+    ),
+    "additive padding mask": (
+        lambda s: (changed(padded(taxi(s)), MASK, additive), ppo()),
+        MASK,
+        "additive",
+    ),
+    "blank dead agents, and no mask": (
+        lambda s: (blank_dead(zombies(s)).exclude(ALIVE, ("next", *ALIVE)), None),
+        ALIVE,
+        "blank agents count",
+    ),
+    "inverted agents' mask, with flags under next alone": (
+        lambda s: (changed(blank_dead(zombies(s)), ALIVE, invert), None),
+        ALIVE,
+        "inverted",
+    ),
+    "C51 with another gamma": (
+        lambda s: (safe.MultiStep(0.99, 3)(taxi(s)), c51(gamma=0.5)),
+        "gamma",
+        "uses 0.5",
     ),
     "NaN in a log-prob": (
         lambda s: (spoiled(tokens(s), "old_log_prob", (2, 8)), safe.TokenPPOLoss()),

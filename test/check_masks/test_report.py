@@ -186,7 +186,9 @@ def ragged_class():
             None,
             "indices",
         ),
-        (ragged, ppo, "'mask', which is not one dense tensor"),
+        (lambda: lazy_stack([taxi()[:3], taxi()[:5]]), None, "the batch size is [2, -1]"),
+        (lambda: taxi().clone().rename_key_("action_mask", "mask"), None, "is for actions"),
+        (ragged, lambda: ppo(is_masked=False), "'mask', which is not one dense tensor"),
         (ragged_class, None, "steps"),
     ],
 )

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
 from collected import (
     ALIVE,
     board_game,
+    c51,
     dqn,
     first_player,
     foraging,
@@ -132,3 +134,76 @@ def test_sound_tokens(fill):
         by_token = batch.exclude("advantage").auto_batch_size_()
         for data, loss in ((batch, safe.TokenPPOLoss()), (batch, None), (by_token, None)):
             assert not check_masks(data, loss).findings
+
+
+def with_entries(batch, entries):
+    return batch.clone().update(entries)
+
+
+def dead_are_nan(mask_key):
+    batch = zombies().clone()
+    batch["agents", "observation"][~batch[ALIVE]] = NAN
+    return batch.exclude(("next", *ALIVE)).rename_key_(ALIVE, mask_key)
+
+
+def death_told_by_the_following_step():
+    batch, loss = zombies().exclude(("next", *ALIVE)).clone(), dqn(safe, AGENTS, None)
+    batch["next", "agents", "observation"][:-1][~batch[ALIVE][1:]] = NAN
+    for name in ("done", "terminated"):
+        batch["next", "agents", name] = batch["next", name][:, None].expand(-1, 4, 1)
+    loss.loss_mask_key = ALIVE
+    loss.set_keys(value=("agents", "chosen_action_value"))
+    loss.make_value_estimator(cooperative=True)
+    return batch, loss
+
+
+def weighted_by(key):
+    loss = safe.TokenPPOLoss()
+    loss.set_keys(objective_weight=key)
+    return with_entries(tokens(), {key: torch.rand(64, 24) < 0.5}), loss
+
+
+def read_by_the_critic(key, size):
+    critic = TensorDictModule(torch.nn.Linear(1, 1), ["observation", key], ["state_value"])
+    loss = safe.ClipPPOLoss(ppo().actor_network, critic)
+    return with_entries(taxi(), {key: torch.rand(1000, size) < 0.7}), loss
+
+
+OTHER_LAYOUTS = {
+    "C51's own gamma": lambda: (safe.MultiStep(0.9, 3)(taxi()), c51(gamma=0.9)),
+    "an agents' mask at the root": lambda: (dead_are_nan("alive"), None),
+    "an agents' mask as the collector's": lambda: (dead_are_nan(MASK), dqn(safe, AGENTS, None)),
+    "a death under cooperative": death_told_by_the_following_step,
+    "whom each agent sees": lambda: (
+        with_entries(zombies(), {("agents", "other_agents_mask"): torch.rand(140, 4, 3) < 0.7}),
+        None,
+    ),
+    "a token mask before its shift": lambda: (
+        with_entries(tokens(), {"assistant_mask": torch.rand(64, 25) < 0.7}),
+        safe.TokenPPOLoss(),
+    ),
+    "prompts as wide as the answers": lambda: (
+        with_entries(tokens(), {"prompt_attention_mask": ~tokens()["mask"]}),
+        safe.TokenPPOLoss(),
+    ),
+    "a filter on the objective": lambda: weighted_by("entropy_mask"),
+    "units that a network reads": lambda: read_by_the_critic("agent_mask", 4),
+    "a flag that a network reads": lambda: read_by_the_critic("target_mask", 1),
+    "rare dtypes": lambda: (
+        with_entries(
+            taxi(),
+            {
+                "action": taxi()["action"].to(torch.uint16),
+                "action_mask": taxi()["action_mask"].to(torch.uint32),
+                "advantage": torch.ones(1000, 1).to(torch.float8_e4m3fn),
+            },
+        ),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LAYOUTS)
+def test_other_sound_layouts(name):
+    report = check_masks(*OTHER_LAYOUTS[name]())
+    assert not report.findings, report

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...data._alignment import any_within, pad_right
 from ...data._entries import leaves
 from ...data._keys import Key, path
-from ...data._time import following
+from ...data._time import VALID, following
 from .readers import Readers
 
 # What the last part of a key says of its entry.
@@ -31,6 +31,7 @@ class FoundMask:
     key: Key
     kind: str  # "actions", "padding", "agents", "turns", "tokens" or "other"
     keep: Tensor
+    is_spare: bool = False  # the loss reads another in its place, so it says nothing of what counts
 
 
 class Batch:
@@ -45,6 +46,7 @@ class Batch:
         for name in list(data.keys()):
             self._read(name)
         self.masks = [found for key in self.entries if (found := self._as_mask(key))]
+        self._set_spares_aside()
         self.steps = Part(self, (), torch.ones(data.shape, dtype=torch.bool), "padding")
         self.parts = [*self._finer_parts(), self.steps]
         if masked := [part for part in self.parts[:-1] if part.masks]:
@@ -75,7 +77,7 @@ class Batch:
             if members or x.is_nested or x.is_meta or x.layout != torch.strided:
                 self.unjudged.append(f"{quoted(key)}, which is not one dense tensor.")
             elif x.numel():
-                self.entries[key], self.depths[key] = x.detach().cpu(), holder.batch_dims
+                self.entries[key], self.depths[key] = _plain(x.detach().cpu()), holder.batch_dims
 
     def _as_mask(self, key: Key) -> FoundMask | None:
         x, name, readers = self.entries[key], key[-1], self.readers
@@ -91,8 +93,11 @@ class Batch:
             return None
         elif _OTHER_MASK.search(name) or key in readers.written:
             return FoundMask(key, "other", x == 0 if _MARKS_THE_MASKED.search(name) else x != 0)
+        elif key in readers.inputs and name != "mask" and self.depths[key] == self.ndim:
+            return FoundMask(key, "other", x != 0)
         else:
-            is_agents = bool(re.search("alive|agent", name))
+            is_finer = self.ndim < self.depths[key] < x.squeeze(-1).ndim  # what each agent sees
+            is_agents = bool(re.search("alive|agent", name)) and not is_finer
         while x.ndim > self.depths[key] and x.shape[-1] == 1:
             x = x.squeeze(-1)
         tokens = self.entries.get(readers.key("tokens"))
@@ -103,9 +108,18 @@ class Batch:
         is_agents |= x.ndim == self.depths[key] and (*key[:-1], "action") in self.data.keys(True)
         return FoundMask(key, "agents" if is_agents else "other", x != 0)
 
+    def _set_spares_aside(self) -> None:
+        """Beside the one that the loss reads, a mask of another shape is for something else."""
+        read = {(x.kind, x.key[:-1]): x for x in self.masks if x.key in self.readers.validity}
+        for mask in self.masks:
+            other = read.get((mask.kind, mask.key[:-1]))
+            if other is not None and mask.key not in self.readers.validity:
+                mask.is_spare = True
+                mask.kind = mask.kind if mask.keep.shape == other.keep.shape else "other"
+
     def _finer_parts(self) -> list[Part]:
         found = {
-            (mask.key[:-1] if mask.kind == "agents" else (), mask.keep.shape): mask.kind
+            (_group_of(mask), mask.keep.shape): mask.kind
             for mask in self.masks_of("agents", "tokens")
         }
         for key, depth in self.depths.items():  # teams that have no mask
@@ -140,7 +154,9 @@ class Part:
             if x.shape[: self.ndim] == real.shape
             and any(key[key[0] == "next" :][: len(home)] == home for home in homes)
         }
-        self.masks = [mask for mask in batch.masks_of(kind) if mask.key in self.entries]
+        masks = [mask for mask in batch.masks_of(kind) if not mask.is_spare]
+        loose = [mask for mask in masks if not _group_of(mask) and mask.keep.shape == real.shape]
+        self.masks = [mask for mask in masks if mask.key in self.entries] or loose
         agents = real.shape[batch.ndim :]
         self.who = torch.arange(agents.numel()).reshape(agents).expand_as(real)
         self.counts = real
@@ -173,7 +189,8 @@ class Part:
         """Who counts in the next state, as far as the masks under "next" say."""
         found = torch.ones_like(self.counts)
         for mask in self.masks:
-            if (later := self.entries.get(("next", *mask.key))) is not None:
+            later = self.batch.entries.get(("next", *mask.key))
+            if later is not None and later.shape[: self.ndim] == found.shape:
                 found = found & per(later != 0, self.ndim).any(-1)
         return found
 
@@ -222,6 +239,18 @@ class Part:
         chance = min(float(shares.square().sum() * (self.who.max() + 1)), 0.999)
         apart = int((self.counts & self.following(self.counts) & ~self.meets).sum())
         return 3 * (apart + 1) * chance / (1 - chance)
+
+
+def _group_of(mask: FoundMask) -> Key:
+    """The team whose tensordict holds the mask, if any does."""
+    return mask.key[:-1] if mask.kind == "agents" and mask.key != VALID else ()
+
+
+def _plain(x: Tensor) -> Tensor:
+    """PyTorch has few operations for float8, and for unsigned integers of more than a byte."""
+    if x.is_floating_point():
+        return x.float() if x.itemsize == 1 else x
+    return x.long() if x.itemsize > 1 and not x.dtype.is_signed else x
 
 
 def per(x: Tensor, ndim: int) -> Tensor:

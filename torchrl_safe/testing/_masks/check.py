@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_tensor_collection, is_tensorclass, unravel_key
 from torch import Tensor
-from torchrl.objectives import default_value_kwargs
+from torchrl.objectives import DistributionalDQNLoss, default_value_kwargs
 from torchrl.objectives.multiagent import QMixerLoss
 
 from ...data._alignment import any_within, pad_right
 from ...data._keys import Key, listed
 from .actions import action_findings
-from .batch import Batch, FoundMask, per, quoted
+from .batch import Batch, FoundMask, Part, per, quoted
 from .readers import Readers
 from .report import Finding, MaskReport, finding
 from .validity import validity_findings
 
-_TRAINED_ON = re.compile("^next/.*reward$|^(?!next/).*(action|advantage|value_target|log_prob)$")
+_TRAINED_ON = re.compile(
+    "^next/.*reward$|^(?!next/).*(action|advantage|value_target|log_prob|objective_weight)$"
+)
 
 
 def check_masks(batch: TensorDictBase, loss: Any = None) -> MaskReport:
@@ -43,15 +45,25 @@ def check_masks(batch: TensorDictBase, loss: Any = None) -> MaskReport:
         raise TypeError(
             f"`loss` must be a loss, an estimator or None, found {type(loss).__name__}."
         )
-    if not (batch.batch_dims and batch.batch_size.numel()):
+    if min(batch.batch_size, default=0) < 1:  # a ragged dimension has size -1
         return MaskReport([], [f"Anything, as the batch size is {list(batch.shape)}."], [], {})
     data = batch.to_tensordict(retain_none=False) if is_tensorclass(batch) else batch
     with torch.device("cpu"):
         view = Batch(data, Readers(loss, data))
-        symptoms = (unread, validity_findings, action_findings, not_finite, settings)
+        symptoms = (missing, unread, validity_findings, action_findings, not_finite, settings)
         found = [each for symptom in symptoms for each in symptom(view) if each]
         table = [_row(view, mask) for mask in view.masks]
         return MaskReport(found, list(dict.fromkeys(view.unjudged)), table, _layers(view, found))
+
+
+def missing(batch: Batch) -> Iterator[Finding]:
+    for key in batch.readers.needed():
+        if key not in batch.data.keys(True):
+            text = (
+                f"is missing at {{}}. {batch.readers.name} was told to read it. Correct the key, "
+                "or keep the entry, in a replay buffer too."
+            )
+            yield finding(key, batch.steps, batch.steps.real, text, is_certain=True)
 
 
 def unread(batch: Batch) -> Iterator[Finding]:
@@ -60,6 +72,9 @@ def unread(batch: Batch) -> Iterator[Finding]:
     if not readers.is_known:
         reason = "no loss was given" if readers.loss is None else f"{readers.name} does not say"
         batch.unjudged.append(f"Which masks are read: {reason}.")
+        for mask in batch.masks_of("other"):
+            if mask.key[-1] == "mask":
+                batch.unjudged.append(f"Whether {quoted(mask.key)} is for actions. A loss tells.")
         return
     groups = readers.groups()
     own = [x for x in batch.masks if x.key[:1] in groups or batch.depths[x.key] == batch.ndim]
@@ -73,7 +88,7 @@ def unread(batch: Batch) -> Iterator[Finding]:
             yield finding(mask.key, part, part.real & ~part.counts, text)
             return
         if cure := _cure_for_unread(batch, mask):
-            counted = _counted_by_loss(batch, part.ndim) if mask in part.masks else part.counts
+            counted = _counted_by_loss(part) if mask in part.masks else part.counts
             keep = per(mask.keep, part.ndim)
             # One that keeps none of what counts is another mask's inverse, or another player's.
             if (where := counted & ~keep.all(-1)).any() and (counted & keep.any(-1)).any():
@@ -95,11 +110,12 @@ def _cure_for_unread(batch: Batch, mask: FoundMask) -> str | None:
     return f"To have it read, {cure}" if readers.is_ours else f"Use torchrl_safe's, and {cure}"
 
 
-def _counted_by_loss(batch: Batch, ndim: int) -> Tensor:
-    counted = pad_right(batch.steps.real, ndim)
+def _counted_by_loss(part: Part) -> Tensor:
+    batch, counted = part.batch, pad_right(part.batch.steps.real, part.ndim)
     for mask in batch.masks:
         if mask.key in batch.readers.validity:
-            counted = counted & pad_right(any_within(mask.keep, ndim), ndim)
+            ndim = part.ndim if mask.keep.shape[: part.ndim] == part.real.shape else batch.ndim
+            counted = counted & pad_right(any_within(mask.keep, ndim), part.ndim)
     return counted
 
 
@@ -117,9 +133,11 @@ def not_finite(batch: Batch) -> Iterator[Finding]:
         part = batch.part_of(key)
         if key in results and part is batch.steps:  # MAPPO's advantage lies outside the group
             part = next(each for each in batch.parts if x.shape[: each.ndim] == each.counts.shape)
-        where = part.counts & per(_unexcused(batch, key, x), part.ndim).any(-1)
+        where = part.counts & per(_unexcused(part, key, x), part.ndim).any(-1)
         if key[0] == "next" and key in states:
             where = where & ~part.terminated & (part.stays | part.done)
+            if part is not batch.steps and getattr(batch.readers.estimator, "cooperative", None):
+                where = where & ~part.following(part.real & ~part.counts)
         if where.any():
             broken[key] = part, where
     if broken:
@@ -131,11 +149,11 @@ def not_finite(batch: Batch) -> Iterator[Finding]:
         yield finding(first, *broken[first], text, is_certain=True)
 
 
-def _unexcused(batch: Batch, key: Key, x: Tensor) -> Tensor:
+def _unexcused(part: Part, key: Key, x: Tensor) -> Tensor:
     """A network may have a mask of its own, and a state with no legal action trains no policy."""
-    keeps = []
+    batch, keeps = part.batch, []
     is_for_policy = batch.readers.is_greedy or re.search("^action$|log_prob|advantage", key[-1])
-    for mask in batch.masks_of("other", "actions"):
+    for mask in () if part.unit == "token" else batch.masks_of("other", "actions"):
         later = batch.entries.get(("next", *mask.key)) if key[1:] in batch.observations else None
         keep = mask.keep if later is None else later != 0
         if mask.kind == "other":
@@ -159,7 +177,9 @@ def two_gammas(batch: Batch) -> Finding | None:
     readers, steps = batch.readers, batch.entries.get(("steps_to_next_obs",))
     if steps is None:
         return None
-    if readers.estimator is None:
+    if isinstance(readers.loss, DistributionalDQNLoss):
+        gamma = readers.loss.gamma
+    elif readers.estimator is None:
         gamma = default_value_kwargs(readers.loss.default_value_estimator)["gamma"]
     else:
         gamma = getattr(readers.estimator, "gamma", torch.nan)
@@ -177,7 +197,7 @@ def two_gammas(batch: Batch) -> Finding | None:
         return None
     text = (
         f"is not the loss's at {{}}. The n-step sums used {used[where].flatten()[0]:.6g}, but "
-        f"{readers.name} uses {float(gamma):.6g}. Give MultiStep and the estimator one gamma."
+        f"{readers.name} uses {float(gamma):.6g}. Give MultiStep and the loss one gamma."
     )
     return finding(("gamma",), part, where, text, is_certain=True)
 

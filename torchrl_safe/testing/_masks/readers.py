@@ -52,10 +52,16 @@ class Readers:
         """What reads the entry."""
         if key in self.choices:
             return "the policy"
-        if key in self.validity or key in [self.key(name) for name in self.keys if "mask" in name]:
+        if key in self.validity or key in [self.key(name) for name in self.keys]:
             return self.name
         is_wrappers = key[0] == "masks" and self.is_known  # where a language model keeps its own
         return "a network" if is_wrappers or key in self.written or self.is_input(key) else None
+
+    def needed(self) -> list[Key]:
+        """The masks that the loss or its policy was told to read from the batch."""
+        named = listed(getattr(self.loss, "loss_mask_key", None))
+        keys = [*(path(key) for key in named if key != "auto"), *self.choices]
+        return [key for key in keys if key not in self.written]
 
     def is_input(self, key: Key) -> bool:
         return any(key[: len(read)] == read for read in self.inputs)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from ...data._alignment import any_within, pad_right
 from ...data._keys import Key
 from ...data._time import VALID
 from .batch import Batch, Part, per, quoted
 from .report import Finding, finding
 
+_ATTENTION = re.compile("(all_|response_|completion_)?attention_mask")
+
 
 def validity_findings(batch: Batch) -> Iterator[Finding | None]:
+    if found := additive(batch):
+        yield found
+        return
     if not batch.steps.counts.any():
         yield keeps_nothing(batch)
         return
@@ -22,6 +29,18 @@ def validity_findings(batch: Batch) -> Iterator[Finding | None]:
             yield padded_tokens(part)
         elif part.masks or part is batch.steps:
             yield blank(part) or after_the_end(part) or last_dropped(part)
+        else:
+            yield blank(part)
+
+
+def additive(batch: Batch) -> Finding | None:
+    for part in batch.parts:
+        for mask in part.masks:
+            x = per(batch.entries[mask.key], part.ndim)
+            if (where := part.real & (x < 0).any(-1)).any() and not (x > 0).any():
+                text = "is negative at {}. It is additive. Store `mask == 0`: True must count."
+                return finding(mask.key, part, where, text, is_certain=True)
+    return None
 
 
 def keeps_nothing(batch: Batch) -> Finding | None:
@@ -37,7 +56,7 @@ def keeps_nothing(batch: Batch) -> Finding | None:
 
 def blank(part: Part) -> Finding | None:
     """Zeros may be a real state, as in FrozenLake. Other steps then start or end there too."""
-    batch = part.batch
+    batch, is_team = part.batch, part is not part.batch.steps
     legal = [mask.key for mask in batch.masks_of("actions") if mask.key in part.entries]
     seen = [key for key in batch.observations if key in part.entries]
     stored = [key for key in part.entries if key[-1] in ("action", "reward")]
@@ -49,12 +68,17 @@ def blank(part: Part) -> Finding | None:
         return found
 
     starts, ends = is_zero(seen + legal), is_zero([("next", *key) for key in seen + legal])
-    is_blank = starts & ends & is_zero(stored) & ~part.done
+    is_blank = starts & ends & is_zero(stored) & (~part.done | is_team)  # the dead stay done
     where, real = part.counts & is_blank, part.counts & ~is_blank
+    if is_team and not part.masks:  # whole steps are the padding mask's business
+        where = where & pad_right(any_within(real, batch.ndim), part.ndim)
     has_next = any(("next", *key) in part.entries for key in seen)
     is_state = (real & (starts | (ends & part.goes_on & has_next))).any()
     if not seen or is_state or is_blank.all() or where.sum() < (1 if legal and has_next else 3):
         return None
+    if is_team and not part.masks:
+        text = "is missing, so blank agents count at {}. Store who is alive, as `loss_mask_key`."
+        return finding((*part.group, "mask"), part, where, text)
     if not part.masks:
         text = (
             "is missing, so blank padding counts at {}. Keep the mask "
@@ -79,7 +103,7 @@ def after_the_end(part: Part) -> Finding | None:
 
 def padded_tokens(part: Part) -> Finding | None:
     alike = {key: x for key, x in part.entries.items() if x.shape == part.counts.shape}
-    attention = {key: x == 0 for key, x in alike.items() if key[-1].endswith("attention_mask")}
+    attention = {key: x == 0 for key, x in alike.items() if _ATTENTION.fullmatch(key[-1])}
     if not attention:
         part.batch.unjudged.append("Whether padding counts: no 'attention_mask' fits the tokens.")
     ids = {key: x < 0 for key, x in alike.items() if key[-1] in ("tokens", "labels")}
@@ -105,7 +129,7 @@ def _wrongly_kept(
 def last_dropped(part: Part) -> Finding | None:
     """Padding may hold anything, but seldom just the step that ends the episode."""
     for mask in part.masks:
-        edges = part.counts & part.following(part.real & ~mask.keep)
+        edges = part.counts & part.following(part.real & ~any_within(mask.keep, part.ndim))
         dropped = edges & ~part.done & part.meets & part.following(part.done)
         if part.neighbours.any() and dropped.sum() >= max(3, 0.75 * int(edges.sum())):
             text = (
