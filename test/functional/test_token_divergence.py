@@ -238,3 +238,20 @@ def test_a_teacher_on_another_device_is_refused():
     inputs = {name: x.to("meta") if "teacher" in name else x for name, x in models().items()}
     with pytest.raises(ValueError, match=r"`teacher_hidden` is on .*, but `hidden` is on"):
         token_divergence_from_hidden(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("bias", "teacher_bias"), [(torch.finfo(torch.float32).min, 0), (-1e9, -INF)]
+)
+def test_a_finite_bias_that_rules_out_a_whole_tile(bias, teacher_bias):
+    inputs = models(torch.float32)
+    inputs["bias"].data[:16], inputs["teacher_bias"].data[:16] = bias, teacher_bias
+    assert_as_plain(inputs, 1e-4)
+
+
+def test_close_models_with_large_logits():
+    inputs = models(torch.float32)
+    inputs["bias"].data += 200
+    for name in ("hidden", "weight", "bias"):
+        inputs[f"teacher_{name}"] = inputs[name].detach() + 1e-3 * torch.randn_like(inputs[name])
+    close(token_divergence_from_hidden(**inputs), plain(**inputs), 1e-6)

@@ -35,8 +35,18 @@ def _kl(tiles: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]
         gap = _weighted(terms, x.sub_(y)).sum(-1, True)
         parts.append(torch.stack([top_x, terms.sum(-1, True), top_y, mass_y, gap]))
     top_x, mass_x, top_y, mass_y, gap = torch.cat(parts, -1)
-    z_x, z_y = (each.logsumexp(-1, True) for each in (top_x + mass_x.log(), top_y + mass_y.log()))
-    return (exp_below(top_x, z_x) * gap).sum(-1, True) - (z_x - z_y), z_x, z_y
+    (scale, peak_x, rest_x), (_, peak_y, rest_y) = _merged(top_x, mass_x), _merged(top_y, mass_y)
+    # Part by part, since a whole `z` is rounded by more than two close models differ.
+    kl = _weighted(scale, gap).sum(-1, True) - (peak_x - peak_y) - (rest_x - rest_y)
+    return kl, peak_x + rest_x, peak_y + rest_y
+
+
+def _merged(tops: Tensor, masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What turns each tile's terms into probabilities, the largest logit, and the rest of `z`."""
+    peak = tops.amax(-1, True)
+    scale = exp_below(tops, peak)
+    total = (scale * masses).sum(-1, True)
+    return scale / total, peak, total.log()
 
 
 def _kls_to_mixture(
