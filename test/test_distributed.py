@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules.distributions import LLMMaskedCategorical
 
+import continuous
 import torchrl_safe as safe
 from support import (
     ACTIONS,
@@ -23,6 +24,7 @@ from support import (
     on_two_ranks,
     padded,
     reads,
+    since,
     stock,
 )
 
@@ -226,3 +228,13 @@ def test_a_step_of_ppo_takes_eight_all_reduces(alone, reduction):
         (out["loss_objective"] + out["loss_entropy"]).backward()
         out["loss_critic"].backward()
     assert 0 < all_reduce.call_count <= 8
+
+
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d, stock.BatchRenorm1d])
+@pytest.mark.parametrize("name", ["DDPGLoss", pytest.param("BCLoss", marks=since(13))])
+def test_a_drop_in_refuses_a_network_that_normalises_by_one_ranks_batch(alone, name, norm):
+    actor = reads(mlp(continuous.SIZE).insert(1, norm(8)), "observation", "action")
+    critics = [continuous.q_critic()] * (name == "DDPGLoss")
+    loss = getattr(safe, name)(stock.SafeSequential(actor), *critics, group=alone)
+    with pytest.raises(ValueError, match=r"cannot be exact under `group`.*batch normalisation"):
+        loss(continuous.transitions())

@@ -194,7 +194,9 @@ def test_a_drop_in_keeps_the_rows_of_torchrls_module(name):
 
 @since(13)
 def test_a_loss_or_a_network_that_mixes_rows_still_skips():
-    assert build("CrossQ", memory()).fill == "skip"
+    data = slices(episodes(gru := memory(), "CrossQ"), pad_output=True)
+    with pytest.warns(UserWarning, match="CrossQLoss must skip.*Import GRUModule"):
+        build("CrossQ", gru)(data)
     head = TensorDictModule(nn.BatchNorm1d(SIZE), ["features"], ["action"])
     assert safe.BCLoss(TensorDictSequential(memory(), head)).fill == "skip"
 

@@ -90,6 +90,15 @@ def test_dqn(memory, is_double, layout, device):
     close(loss(laid_out(episodes, layout))["loss"], expected.mean(), 1e-10)
 
 
+def test_discrete_cql(device):
+    policy, episodes = network(safe.GRUModule), [episode(length) for length in LENGTHS]
+    options = {"action_space": "categorical", "unroll_targets": True}
+    loss = with_moved_targets(safe.DiscreteCQLLoss(copy.deepcopy(policy), **options))
+    params = loss.value_network_params, loss.target_value_network_params
+    expected = torch.cat([squared_errors(policy, *params, steps, False) for steps in episodes])
+    close(loss(laid_out(episodes, "padded"))["loss_qvalue"], expected.mean() / 2, 1e-10)
+
+
 @pytest.mark.parametrize("layout", ["flat", "padded"])
 def test_a_team(layout, device):
     group = ("agents",)

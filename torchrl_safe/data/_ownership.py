@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, field, replace
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from ..functional._checks import warn_unless_among
 from ._entries import Leaf
 from ._keys import Key
+
+_GUESS = (
+    "which is a guess from its shape, as it is for any other input. Pass `agent_keys`, a list of "
+    "the entries that have a part for each agent, or keep those and the agents' mask in a nested "
+    "tensordict whose batch size includes the agents."
+)
 
 
 @dataclass
@@ -60,23 +65,11 @@ class Ownership:
         is_near = key[:-1][:1] == self.home if self.home else len(key) > 1
         has_features = x.ndim > ndim or not x.is_floating_point()
         is_per_agent = leaf.holder.batch_dims >= ndim or is_near or has_features
-        if ("agent_keys",) not in self.guessed:
-            self.guessed.append(("agent_keys",))
-            _warn_of_guess(key, is_per_agent)
+        reading = "to have a part for each agent" if is_per_agent else "to be shared by the agents"
+        message = f"The input {key} is taken {reading}, {_GUESS}"
+        warn_unless_among(self.guessed, "agent_keys", message)
         return is_per_agent
 
 
 def _now(key: Key) -> Key:
     return key[1:] if key[:1] == ("next",) else key
-
-
-@torch.compiler.assume_constant_result  # it then warns while tracing, and breaks no graph
-def _warn_of_guess(key: Key, is_per_agent: bool) -> None:
-    reading = "to have a part for each agent" if is_per_agent else "to be shared by the agents"
-    warnings.warn(
-        f"The input {key} is taken {reading}, which is a guess from its shape, as it is for any "
-        "other input. Pass `agent_keys`, a list of the entries that have a part for each agent, or "
-        "keep those and the agents' mask in a nested tensordict whose batch size includes the "
-        "agents.",
-        stacklevel=2,
-    )

@@ -30,13 +30,10 @@ def run_along_time(networks: Iterable[nn.Module | None]) -> bool:
     return any(getattr(module, "recurrent_mode", False) for module in _modules(networks))
 
 
-def are_better_in_rows(networks: Iterable[nn.Module | None]) -> bool:
-    """TorchRL's recurrent code is slow on a flat batch, which only batch statistics need."""
-    modules = list(_modules(networks))
-    return not any(hasattr(module, "running_mean") for module in modules) and any(
-        isinstance(module, GRUModule | LSTMModule)
-        and (not hasattr(module, "_state_keys") or module.recurrent_backend in ("scan", "triton"))
-        for module in modules
+def is_slow_when_flat(module: nn.Module) -> bool:
+    """Whether it runs TorchRL's recurrent code, which pads a flat batch or steps through it."""
+    return isinstance(module, GRUModule | LSTMModule) and (
+        not _is_ours(module) or module.recurrent_backend in ("scan", "triton")
     )
 
 
@@ -54,7 +51,7 @@ def restart_agents(
 ) -> None:
     """Give `"is_init"` an entry for each agent, so that no state runs across a death."""
     modules: list[Any] = [m for m in _modules(networks) if getattr(m, "recurrent_mode", False)]
-    if not (ours := [module for module in modules if hasattr(module, "_state_keys")]):
+    if not (ours := list(filter(_is_ours, modules))):
         return
     states = leaves(data, [key for module in ours for key in module._state_keys])
     teams = [leaf for leaf in states if leaf.tensor.ndim > data.batch_dims + 2]
@@ -106,3 +103,7 @@ def under_vmap(networks: Iterable[nn.Module | None], call: Callable[..., Any], *
 
 def _modules(networks: Iterable[nn.Module | None]) -> Iterator[nn.Module]:
     return (module for network in networks if network is not None for module in network.modules())
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return hasattr(module, "_state_keys")

@@ -13,7 +13,7 @@ from torchrl import objectives
 from ..data._keys import require
 from ..functional._critics import distance
 from ..functional._mask import Mask, mean_in_the_gaps, widen
-from ._shared.q_function import QValues
+from ._shared.q_function import QFunction, QValues
 from ._shared.q_learning import QLearning
 from ._shared.rules import Rules
 from ._shared.signatures import drop_in
@@ -28,7 +28,7 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
     0 and trains nothing. Targets come from the target network, which TorchRL's class keeps but
     does not use; `delay_value=False` gives its numbers.
 
-    It takes TorchRL's arguments, and `loss_mask_key`, `fill`, `group` and `agent_keys` as `PPOLoss`
+    It takes TorchRL's arguments, the four that `PPOLoss` adds, and `unroll_targets` as `DQNLoss`
     does.
     """
 
@@ -37,28 +37,31 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""
-        q = self._q_values(tensordict)
-        loss, metrics = self._fit(tensordict, q)
+        q = self._q_values(tensordict, evaluate := self._q_function())
+        loss, metrics = self._fit(tensordict, q, evaluate)
         return TensorDict(loss_qvalue=loss, loss_cql=self._penalty(tensordict, q), **metrics)
 
     @dispatch
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The TD loss alone, and the metrics."""
-        return self._fit(tensordict, self._q_values(tensordict))
+        evaluate = self._q_function()
+        return self._fit(tensordict, self._q_values(tensordict, evaluate), evaluate)
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The conservative term alone. It runs the network itself."""
-        return self._penalty(tensordict, self._q_values(tensordict)), {}
+        return self._penalty(tensordict, self._q_values(tensordict, self._q_function())), {}
 
-    def _q_values(self, data: TensorDictBase) -> QValues:
+    def _q_values(self, data: TensorDictBase, evaluate: QFunction) -> QValues:
         valid = self._validity(data)
         inputs = valid.inputs(data, self.value_network)
-        return self._q_function()(inputs, self.value_network_params, valid, is_trained=True)
+        return evaluate(inputs, self.value_network_params, valid, is_trained=True)
 
-    def _fit(self, data: TensorDictBase, q: QValues) -> tuple[Tensor, dict[str, Tensor]]:
+    def _fit(
+        self, data: TensorDictBase, q: QValues, evaluate: QFunction
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         keys, acting = self.tensor_keys, q.acting
         later = acting.next_inputs(q.outputs, keys, self.value_network)
-        best = self._q_function()(later, self.target_value_network_params.detach(), acting)
+        best = evaluate(later, self.target_value_network_params.detach(), acting)
         target = bootstrap(self, data, acting, best.best(keys.value))
         chosen = widen(q.of(require(data, keys.action, "action")))
         loss = distance(chosen, target, self.loss_function) / 2

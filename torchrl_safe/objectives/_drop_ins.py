@@ -16,21 +16,25 @@ from torchrl.objectives.value import TD0Estimator
 from .. import _compat
 from ..data._alignment import pad_right
 from ..data._keys import path
-from ..data._recurrence import STEPS, are_better_in_rows, stored_next
+from ..data._recurrence import STEPS, is_slow_when_flat, run_along_time, stored_next
 from ..data._time import AUTO_MASKS
 from ..data._validity import Validity
 from ..functional._mask import Mask
 from ._masked import Masked, would_count
-from ._shared.foreign import is_recurrent, networks_within
+from ._shared.foreign import networks_within
 from ._shared.frames import MASK_AS_WEIGHTS
 from ._shared.policy import Policy, action_mask_keys, distribution
 from ._shared.pooling import refuse_group
-from ._shared.rules import Rules, refuse_to_skip
+from ._shared.rules import Rules, refuse_to_skip, warn_once
 from ._shared.signatures import drop_in
 from ._shared.targets import is_ours, priority_weight
 
 # CQL calls its log-probs `tensordict`.
 RULES = Rules(is_foreign=True, reads_mask=True, row_arguments=("log_prob", "tensordict"))
+_SLOW_TO_SKIP = (
+    "must skip its masked rows here, and TorchRL's recurrent code can be many times slower on that "
+    "flat batch. Import GRUModule or LSTMModule from torchrl_safe, with the default backend."
+)
 
 
 class TorchRLLoss(Masked):
@@ -40,16 +44,18 @@ class TorchRLLoss(Masked):
     """
 
     _mask_rules = RULES
-    _is_slow_to_skip = False
+    _is_slow_to_skip = _has_batch_norm = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._is_slow_to_skip = are_better_in_rows(networks_within(self))
+        parts = [part for network in networks_within(self) for part in network.modules()]
+        self._is_slow_to_skip = any(map(is_slow_when_flat, parts))
+        self._has_batch_norm = any(hasattr(part, "running_mean") for part in parts)
 
     def _default_fill(self) -> str:
         rules = self._mask_rules
         can_mask = rules.masks_since <= _compat.VERSION or rules.takes_weights
-        is_exact = can_mask and self._batch_statistic() is None
+        is_exact = can_mask and not self._has_batch_norm and self._batch_statistic() is None
         return "copy" if self._is_slow_to_skip and is_exact else "skip"
 
     def _batch_statistic(self) -> str | None:
@@ -65,6 +71,8 @@ class TorchRLLoss(Masked):
                 f"{type(self).__name__} hides {STEPS!r} from a `value_estimator` of TorchRL's. "
                 "Build it with make_value_estimator(gamma=...), or import it from torchrl_safe."
             )
+        if valid.seams is not None and self._is_slow_to_skip and self._fill is None:
+            warn_once(self, "speed", f"{type(self).__name__} {_SLOW_TO_SKIP}")
         inputs.exclude(*AUTO_MASKS, inplace=True)  # which some versions read in any case
         if valid.keep is None:
             return
@@ -197,7 +205,7 @@ class CQLLoss(TorchRLLoss, objectives.CQLLoss):
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The conservative term alone."""
-        if is_recurrent(self):
+        if run_along_time(networks_within(self)):
             raise ValueError(
                 "CQLLoss repeats each step for its sampled actions, and a recurrent module would "
                 "take the repeats for further steps. Run that module before the loss, and give the "

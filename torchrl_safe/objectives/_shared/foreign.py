@@ -34,16 +34,16 @@ _Keys = namedtuple("_Keys", _OF_THE_TERMS)  # type: ignore[misc]
 
 
 def prepared(
-    module: Any, data: TensorDictBase, rows: Selection, time_dim: int
+    module: Any, networks: list[Any], data: TensorDictBase, rows: Selection, time_dim: int
 ) -> tuple[TensorDictBase, Validity]:
     """What a term gets of `data`, which is a copy of its batch, and what counts in that."""
     rules, given = module._mask_rules, getattr(module, "tensor_keys", None)
     keys = _Keys(*[getattr(given, name, name) for name in _OF_THE_TERMS])
-    inputs = rows.take_steps(data, lambda: bool(rules.function) or is_recurrent(module))
+    inputs = rows.take_steps(data, lambda: bool(rules.function) or run_along_time(networks))
     valid = rows.valid
     if rules.is_foreign:
         valid = _with_terms_for_each_agent(valid, inputs, keys)
-        inputs = _filled(module, inputs, valid, keys)
+        inputs = _filled(module, networks, inputs, valid, keys)
     if rules.is_foreign or (valid.seams is not None and isinstance(module, LossModule)):
         valid.truncated_at_gaps(inputs, keys, time_dim)
     if rules.function and recurrent_mode() and inputs.get("next", None) is not None:
@@ -54,21 +54,20 @@ def prepared(
     return inputs, valid
 
 
-def results(module: Any, call: Call, rows: Selection) -> Any:
+def results(module: Any, networks: list[Any], call: Call, rows: Selection) -> Any:
     """What the call gives: zeros if nothing counts, and under a `group` that of all the ranks."""
     rules, valid = module._mask_rules, rows.valid
     statistics = [(x, x.clone()) for x in module.buffers()] if rows.is_empty else []
     with watching_ranks(stands_in=rows.is_empty) as rank:
-        out = under_vmap(networks_within(module), call.run) if rules.is_foreign else call.run()
+        out = under_vmap(networks, call.run) if rules.is_foreign else call.run()
     # They must not learn from stand-ins, but may from other ranks. An expanded one is read-only.
     for buffer, values in statistics:
         if not (rank.has_pooled or buffer.equal(values)):
             buffer.data.copy_(values)
     if not rules.is_foreign:
         return out
-    is_pooled_here = valid.group is not None and not rules.pools
-    if is_pooled_here:
-        check_poolable(module, out)
+    if valid.group is not None:
+        check_poolable(module, networks, out)
 
     found: list[Tensor] = []
 
@@ -81,15 +80,10 @@ def results(module: Any, call: Call, rows: Selection) -> Any:
         out = each_tensor(cleared, out)
     if rows.is_empty:  # the backward pass still runs, since other ranks may wait for it
         keep_zero_gradients_zero(found)
-    if not is_pooled_here:
+    if valid.group is None or rules.pools:
         return out
     with watching_ranks(stands_in=False):  # whatever the rows of a call around this one are
         return pooled(module, out, call.data, module._validity(call.data))
-
-
-def is_recurrent(module: nn.Module) -> bool:
-    """Whether a state runs from row to row."""
-    return run_along_time(networks_within(module))
 
 
 def networks_within(module: nn.Module) -> list[TensorDictModuleBase]:
@@ -110,12 +104,11 @@ def networks_within(module: nn.Module) -> list[TensorDictModuleBase]:
     return found
 
 
-def _filled(module: Any, data: TensorDictBase, valid: Validity, keys: Any) -> TensorDictBase:
+def _filled(
+    module: Any, networks: list[Any], data: TensorDictBase, valid: Validity, keys: Any
+) -> TensorDictBase:
     """A copy with every masked row filled, and with harmless terminal states."""
-    networks, ends = (
-        networks_within(module),
-        [path("next", keys.done), path("next", keys.terminated)],
-    )
+    ends = [path("next", keys.done), path("next", keys.terminated)]
     inputs = valid.inputs(data, *networks, keys=list(data.keys()))
     if valid.fill == "copy":  # a copied row must not come to count, nor to end an episode
         inputs = replace(valid, fill="zeros").inputs(inputs, keys=module._mask_keys(data) + ends)

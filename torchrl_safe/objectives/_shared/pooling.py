@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules import BatchRenorm1d
 
 from ...data._alignment import pad_right
 from ...data._containers import Place, each_tensor
@@ -14,6 +15,8 @@ from ...data._validity import Validity
 from ...functional._mask import Mask
 from .rules import title
 from .targets import priority_weight
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, BatchRenorm1d)
 
 
 def pooled(loss: Any, out: Any, data: TensorDictBase, valid: Validity) -> Any:
@@ -39,7 +42,7 @@ def pooled(loss: Any, out: Any, data: TensorDictBase, valid: Validity) -> Any:
     return each_tensor(pool, out)
 
 
-def check_poolable(loss: nn.Module, out: Any) -> None:
+def check_poolable(loss: nn.Module, networks: list[Any], out: Any) -> None:
     """Refuse what can be seen to be no mean over the rows."""
 
     def check(x: Tensor, place: Place) -> Tensor:
@@ -47,8 +50,8 @@ def check_poolable(loss: nn.Module, out: Any) -> None:
             raise refuse_group(loss, f"its output {list(place)}, which is a sum and not a mean")
         return x
 
-    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
-    if any(isinstance(part, norms) and part.training for part in loss.modules()):
+    parts = (part for holder in (loss, *networks) for part in holder.modules())
+    if any(isinstance(part, _BATCH_NORMS) and part.training for part in parts):
         raise refuse_group(loss, "its batch normalisation, which sees one rank")
     if not _sums(loss) and not torch.compiler.is_compiling():
         each_tensor(check, out)

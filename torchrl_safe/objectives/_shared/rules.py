@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from ...functional._checks import warn_unless_among
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,7 @@ def title(module: Any) -> str:
 
 
 def warn_once(module: Any, topic: str, message: str) -> None:
-    if (topic,) not in module._guessed:
-        module._guessed.append((topic,))
-        _warn(message)
-
-
-@torch.compiler.assume_constant_result  # it then warns while tracing, and breaks no graph
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warn_unless_among(module._guessed, topic, message)
 
 
 def refuse_to_skip(option: str, value: object) -> ValueError:

@@ -72,14 +72,14 @@ def _run_on_rows(module: Any, call: Call) -> Any:
     if valid.keep is None and not rules.is_foreign and outer is None:
         return call.run()
     rows, time_dim = _select(module, call, valid)
-    data = stacked(call.data).copy()
+    data, networks = stacked(call.data).copy(), foreign.networks_within(module)
     if outer is not None:
         rows.add_seams(outer.take_marks_out(data))
-    inputs, valid = foreign.prepared(module, data, rows, time_dim)
+    inputs, valid = foreign.prepared(module, networks, data, rows, time_dim)
     frame = Frame(module, call.data, inputs, valid)
     inner = call.on(inputs, rows, module)
     with entered(frame, inputs):
-        out = foreign.results(module, inner, rows)
+        out = foreign.results(module, networks, inner, rows)
     return call.put_back(out, inputs, frame.news(inputs), rows, rules)
 
 
