@@ -4,9 +4,23 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
-from support import FLOATS, NAN, close
-from torchrl_safe import MaskedRunningNorm
+import torchrl_safe as safe
+from support import (
+    ACTIONS,
+    FEATURES,
+    FLOATS,
+    NAN,
+    build_dqn,
+    close,
+    masked_actor,
+    mlp,
+    q_batch,
+    q_network,
+    reads,
+)
+from torchrl_safe import GAE, MaskedRunningNorm
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -93,3 +107,48 @@ def test_it_compiles_whole(pytestconfig):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def normalised(norm, size, key):
+    return reads(mlp(size).insert(0, norm), "observation", key)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # on CUDA it would end the context
+@pytest.mark.parametrize("copy_in", ["a target network", "an ensemble", "a loss that was cast"])
+def test_a_losss_old_copy_of_the_statistics_is_refused(copy_in):
+    norm, data = MaskedRunningNorm(FEATURES).eval(), q_batch()
+    net = normalised(norm, ACTIONS, "action_value")
+    if copy_in == "an ensemble":
+        loss = safe.DiscreteSACLoss(
+            masked_actor(safe), net, action_space="categorical", num_actions=ACTIONS
+        )
+    else:
+        options = {"action_space": "categorical", "delay_value": "target" in copy_in}
+        loss = safe.DQNLoss(q_network(net), **options)
+    if "cast" in copy_in:
+        loss, data = loss.double(), data.apply(lambda x: x.double() if x.is_floating_point() else x)
+    assert loss(data).isfinite().all()
+    norm.train()(data["observation"])
+    norm.eval()
+    with pytest.raises(RuntimeError, match="an old copy of its statistics"):
+        loss(data)
+
+
+def test_a_loss_without_copies_follows_the_statistics():
+    norm, data, plain = MaskedRunningNorm(FEATURES).eval(), q_batch(), mlp(ACTIONS)
+    networks = (
+        reads(x, "observation", "action_value") for x in (nn.Sequential(norm, plain), plain)
+    )
+    inside, outside = (build_dqn(safe, q_network(x), delay_value=False) for x in networks)
+    norm.train()(seen := 100 + data["observation"])
+    norm.eval()
+    given = data.clone()
+    for step in (given, given["next"]):
+        step["observation"] = standardized(step["observation"], [seen]).float()
+    close(inside(data)["loss"], outside(given)["loss"], 1e-4)
+
+
+def test_learning_under_vmap_is_refused_with_the_cure():
+    critic = normalised(MaskedRunningNorm(FEATURES), 1, "state_value")
+    with pytest.raises(RuntimeError, match=r"Call its eval.*deactivate_vmap=True"):
+        GAE(gamma=0.9, lmbda=0.9, value_network=critic)(q_batch())

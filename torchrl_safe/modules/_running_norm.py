@@ -8,9 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .._public import public
-from ..functional._checks import check_broadcast, check_non_negative, check_tensor
+from ..functional._checks import assert_async, check_broadcast, check_non_negative, check_tensor
 from ..functional._distributed import Group, SharedGroup
 from ..functional._mask import Mask, as_bool, divide_or_zero, widen
+
+_STALE = (
+    "MaskedRunningNorm was given an old copy of its statistics. TorchRL never updates those of a "
+    "target network or an ensemble, and `loss.to` makes a copy too. Normalise the batch before "
+    "such a loss, and move the networks before you build it."
+)
 
 
 @public
@@ -41,6 +47,7 @@ class MaskedRunningNorm(nn.Module):
         self.register_buffer("mean", widen(torch.zeros(features)))
         self.register_buffer("var", widen(torch.ones(features)))
         self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        self._own = self.count, self.mean  # which stay when a loss swaps its copies in
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Standardise `[..., features]` under a `[...]` mask. A masked row gives 0."""
@@ -53,11 +60,20 @@ class MaskedRunningNorm(nn.Module):
             check_broadcast("mask", mask, x.shape[:-1], "the rows of `x`")
         if self.training:
             self._learn(x.detach().unsqueeze(0), rows)
+        elif self.mean is not self._own[1]:
+            count, mean = self._own
+            is_same = torch.isclose(self.mean, mean.to(self.mean), equal_nan=True)
+            assert_async(is_same | (self.count > count.to(self.count)), _STALE)
         scaled = rows.clear(rows.clear(widen(x) - self.mean) * (self.var + self.eps).rsqrt())
         return scaled.to(x.dtype) if x.is_floating_point() else scaled
 
     def _learn(self, x: Tensor, rows: Mask) -> None:
         """Pool the new rows' moments with the old, as by Chan et al. (1983)."""
+        if not torch.compiler.is_compiling() and _is_mapped(x) and not _is_mapped(self.mean):
+            raise RuntimeError(
+                "MaskedRunningNorm cannot learn under `vmap`. Call its eval(), or pass "
+                "deactivate_vmap=True to the estimator that runs it."
+            )
         new = rows.moments(x, list(range(x.ndim - 1)))
         size = new.size.flatten()[0]
         self.count += size.long()
@@ -73,4 +89,10 @@ class MaskedRunningNorm(nn.Module):
             moved = fn(x)
             return x.to(moved.device) if moved.itemsize < 4 else moved
 
-        return super()._apply(unless_half, recurse)
+        super()._apply(unless_half, recurse)
+        self._own = self.count, self.mean
+        return self
+
+
+def _is_mapped(x: Tensor) -> bool:
+    return torch.func.debug_unwrap(x) is not x
