@@ -323,20 +323,52 @@ def test_among_equals_a_death_changes_nothing(name, told, monkeypatch):
         assert_same(outcome(False, marked), expected, ["next_state_value"])
 
 
+@pytest.mark.parametrize("name", ["DQNLoss", "DiscreteCQLLoss", "DiscreteIQLLoss"])
+def test_an_agent_with_no_legal_action_is_not_taken_for_dead(name):
+    """With nobody absent, a shared return is each agent's own."""
+    data, found = transitions(name), []
+    data[ALIVE][:] = data["next", ALIVE][:] = True
+    data["agents", "action_mask"][:, 2, 1] = data["next", "agents", "action_mask"][:, 1, 1] = False
+    for cooperative in (True, False):
+        torch.manual_seed(1)
+        found.append(results(build(name, cooperative, mlp), data))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("fill", ["zeros", "skip"])
+def test_an_n_step_target_reads_who_is_there_that_many_steps_later(fill):
+    later = [[2.0, 4], [2, NAN], [2, NAN], [2, NAN]]
+    data = episode([[T, T], [T, T], [T, F], [T, F]], 0.0, 0.0, later)
+    data["next", "reward"].zero_()  # the team's, which a death does not stop
+    data["next", "over"] = torch.zeros(1, 4, 1, dtype=torch.bool)
+    data = safe.MultiStep(1.0, 2, done_key="over", done_keys=[])(data)
+    close(targets("TD0Estimator", data, fill=fill), [[2, 2], [2, 2], [2, 0], [2, 0]])
+
+
 def test_c51_gives_the_dead_the_mixture_of_the_survivors():
     support, table = torch.tensor([0.0, 1, 2]), nn.Embedding(3, 3)
     now = torch.tensor([0.2, 0.3, 0.5]).log()
     table.weight.data = torch.stack([now, torch.tensor([99.0, 0, 0]), torch.tensor([0, 0, 99.0])])
     net = nn.Sequential(table, nn.Unflatten(-1, (3, 1)))
-    actor = safe.DistributionalQValueActor(net, support, action_space="categorical")
-    options = {"loss_mask_key": "alive", "agent_keys": ["observation"], "reduction": "none"}
+    actor = safe.DistributionalQValueActor(
+        net, support, action_space="categorical", action_mask_key="legal"
+    )
+    options = {
+        "loss_mask_key": "alive",
+        "agent_keys": ["observation", "legal"],
+        "reduction": "none",
+    }
     loss = safe.DistributionalDQNLoss(actor, gamma=1.0, delay_value=False, **options)
     zeros, ends = torch.zeros(1, 3, dtype=torch.long), torch.tensor([[[F], [F], [T]]])
     data = TensorDict(observation=zeros, action=zeros, alive=zeros == 0, batch_size=1)
     data["next"] = {"observation": torch.tensor([[1, 2, 0]]), "reward": 0.0 * ends, "done": ends}
+    data["legal"] = data["next", "legal"] = ends | True
     close(loss(data)["loss"], -now[None, [0, 2, 0]])
     loss.make_value_estimator(cooperative=True)
     close(loss(data)["loss"], -torch.stack([now[0], now[2], (now[0] + now[2]) / 2])[None])
+    data["next", "legal"] = torch.tensor([[[T], [F], [T]]])
+    data["next", "observation"][0, 0] = 2  # and the second agent, which cannot act, is worth 0
+    close(loss(data)["loss"], -now[None, [2, 0, 2]])
 
 
 @pytest.mark.filterwarnings("error:The agents share a reward")

@@ -8,10 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..functional._checks import assert_async
+from ..functional._mask import Mask
 from ._alignment import any_within, pad_right
 from ._keys import Key, path, require
 from ._recurrence import STEPS
@@ -63,9 +65,23 @@ def at_following_step(valid: Validity, data: TensorDictBase, keys: Any) -> Tenso
     assert valid.team is not None
     if valid.team.time_dim is None or valid.keep is None or not valid.is_per_agent(data):
         return None
-    ends = is_over(valid, data, keys)
-    ends = ends if valid.seams is None else ends | valid.seams
-    return following(valid.keep, valid.team.time_dim) & ~pad_right(ends, valid.keep.ndim)
+    ends = pad_right(is_over(valid, data, keys), valid.keep.ndim)
+    return at_next_state(valid.keep, valid, data) & ~ends
+
+
+def at_next_state(x: Tensor, valid: Validity, data: TensorDictBase) -> Tensor:
+    """`x` at the step that starts from each one's next state; 0 where the batch lacks that."""
+    assert valid.team is not None and valid.team.time_dim is not None
+    later = following(x, time := valid.team.time_dim)
+    if valid.seams is not None:
+        later = Mask(pad_right(~valid.seams, x.ndim)).clear(later)
+    # Rows may span several steps each. Only those of `MultiStep`, which writes this, overlap.
+    if (steps := data.get(STEPS, None)) is None or "nonterminal" not in data:
+        return later
+    steps = valid.clear(steps).reshape(*data.shape, -1).amax(-1).long()
+    now = pad_right(torch.arange(x.shape[time], device=x.device), data.batch_dims - time)
+    last = (now + steps - 1).clamp(0, x.shape[time] - 1)
+    return later.gather(time, pad_right(last, x.ndim).expand_as(later))
 
 
 def shared(x: Tensor, there: Validity, data: TensorDictBase) -> Tensor:

@@ -19,7 +19,7 @@ from ..functional._q_values import project
 from ._shared.masked_loss import MaskedLoss
 from ._shared.q_function import QFunction, QValues, chooser
 from ._shared.signatures import drop_in
-from ._shared.targets import priority_weight
+from ._shared.targets import present, priority_weight
 
 
 @drop_in
@@ -78,8 +78,10 @@ class DistributionalDQNLoss(MaskedLoss, objectives.DistributionalDQNLoss):
         # Where nothing follows, every atom lands on the reward, whatever its probability.
         going_on = acting.continuing(data, keys).within(after.acting.keep)
         if acting.team is not None:
-            there = survivors(acting, data, keys).within(after.acting.keep)
-            probs, going_on = shared(probs, there, data), whole_team(there, data)
+            there: Any = survivors(present(self, data, acting), data, keys)
+            able = there.within(after.acting.keep)
+            probs = shared(probs, able, data)
+            going_on = whole_team(able, data).within(there.clear(able.keep, True))
         values = acting.clear(widen(reward)) + going_on.clear(discount * support.expand_as(probs))
         return project(going_on.clear(probs, 1 / len(support)), values, support)
 

@@ -17,7 +17,7 @@ from ._shared.q_function import QFunction, QValues
 from ._shared.q_learning import QLearning
 from ._shared.rules import Rules
 from ._shared.signatures import drop_in
-from ._shared.targets import bootstrap, priority_weight
+from ._shared.targets import bootstrap, present, priority_weight
 
 
 @drop_in
@@ -60,8 +60,9 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
         self, data: TensorDictBase, q: QValues, evaluate: QFunction
     ) -> tuple[Tensor, dict[str, Tensor]]:
         keys, acting = self.tensor_keys, q.acting
-        later = acting.next_inputs(q.outputs, keys, self.value_network)
-        best = evaluate(later, self.target_value_network_params.detach(), acting)
+        valid = present(self, data, acting)
+        later = valid.next_inputs(q.outputs, keys, self.value_network)
+        best = evaluate(later, self.target_value_network_params.detach(), valid)
         target = bootstrap(self, data, acting, best.best(keys.value))
         chosen = widen(q.of(require(data, keys.action, "action")))
         loss = distance(chosen, target, self.loss_function) / 2

@@ -16,9 +16,17 @@ def is_ours(estimator: Any) -> bool:
     return hasattr(estimator, "_mask_rules")
 
 
+def present(loss: Any, data: TensorDictBase, acting: Validity) -> Validity:
+    """Whose next states are read. To its team, an agent with no legal action is still there."""
+    return acting if acting.team is None else loss._validity(data)
+
+
 def bootstrap(loss: Any, data: TensorDictBase, valid: Validity, next_value: Tensor) -> Tensor:
     """The estimator's target from `[...]` next values, of which it reads those that count."""
     estimator, next_value = loss.value_estimator, next_value.unsqueeze(-1)
+    if is_ours(estimator) and valid.team is not None:
+        target = estimator._target(data, present(loss, data, valid), next_value, None)
+        return valid.clear(target.squeeze(-1))
     if is_ours(estimator):
         return estimator._target(data, valid, next_value, None).squeeze(-1)
     next_value = valid.continuing(data, loss.tensor_keys).clear(next_value)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ...data._alignment import pad_right
 from ...data._keys import path
-from ...data._teams import at_following_step, is_over, shared, survivors, whole_team
-from ...data._time import following
+from ...data._teams import at_following_step, at_next_state, is_over, shared, survivors, whole_team
 from .._shared.rules import warn_once
 
 if TYPE_CHECKING:
@@ -37,7 +36,9 @@ def team_steps(estimator: Any, steps: Steps, data: TensorDictBase, value: Tensor
         # One who comes back has no next value, but has a value at the following step.
         assert valid.keep is not None and there.keep is not None
         is_back = pad_right(later & ~valid.keep, there.keep.ndim)
-        next_value = replace(valid, keep=is_back).clear(following(value, time_dim), next_value)
+        next_value = replace(valid, keep=is_back).clear(
+            at_next_state(value, valid, data), next_value
+        )
         there = replace(there, keep=there.keep | is_back)
     return steps._replace(
         reward=shared(reward, valid, data),
