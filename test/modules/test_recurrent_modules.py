@@ -224,3 +224,11 @@ def test_recurrent_mode_needs_time():
     module = build(safe, "GRUModule", default_recurrent_mode=True)
     with pytest.raises(ValueError, match=r"found batch size \[\]"):
         module(steps(module, ()))
+
+
+def test_selected_outputs():
+    gru = safe.GRUModule(3, 2, in_key="x", out_key="y")
+    step = TensorDict(x=torch.randn(4, 3), is_init=torch.ones(4, 1).bool(), batch_size=4)
+    expected = gru(step.copy())["y"]
+    out = gru.select_out_keys("y")(step)
+    assert torch.equal(out["y"], expected) and ("next", "recurrent_state") not in out

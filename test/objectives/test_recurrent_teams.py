@@ -208,6 +208,33 @@ def test_the_audit_finds_no_leak():
     assert_no_leak(loss, collect(policy, gru, returns=True, steps=5), ALIVE)
 
 
+def test_where_the_state_is_kept_does_not_matter_to_an_unrolled_target():
+    policy, _ = build("QMixer", gru := memory())
+    data, found = collect(policy, gru, returns=True).exclude(STATE, ("next", *STATE)), []
+    at_root = safe.GRUModule(FEATURES, SIZE, in_key=SEEN, out_key=CODE)
+    at_root.load_state_dict(gru.state_dict())
+    for trunk in (gru, at_root):
+        found.append(build("QMixer", trunk, unroll_targets=True)[1](data.clone())["loss"])
+    close(*found, 1e-12)
+
+
+def test_a_recurrent_mixer_starts_from_its_stored_next_state():
+    policy, _ = build("QMixer", gru := memory())
+    data, seen = collect(policy, gru), []
+    for step in (data, data["next"]):
+        step["recurrent_state"] = torch.randn(2, 10, 1, AGENTS)
+    trunk = safe.GRUModule(AGENTS, AGENTS, in_key="state", out_key="summary")
+    trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["recurrent_state"]))
+    mix, each = stock.QMixer((AGENTS,), 4, AGENTS, "cpu"), ("agents", "chosen_action_value")
+    mixer = TensorDictSequential(
+        trunk, TensorDictModule(mix, [each, "summary"], ["chosen_action_value"])
+    )
+    safe.QMixerLoss(policy, mixer, action_space="categorical", delay_value=False)(data.clone())
+    close(seen[-1], data["next", "recurrent_state"], 0)
+    with pytest.raises(ValueError, match="`mixer_network` is recurrent too"):
+        safe.QMixerLoss(policy, mixer, action_space="categorical", unroll_targets=True)
+
+
 def central_critic(library):
     torch.manual_seed(3)
     trunk = library.GRUModule(AGENTS, SIZE, in_key="state", out_key="summary")
@@ -225,7 +252,7 @@ def test_a_state_that_the_team_shares_outlives_each_agent():
     close(*found, 1e-12)
 
 
-@pytest.mark.parametrize("other", ["TorchRL's", "another team's"])
+@pytest.mark.parametrize("other", ["TorchRL's", "another team's", "with no stored state"])
 def test_a_module_that_cannot_restart_single_agents_gets_the_teams_flag(other):
     policy, _ = build("QMixer", gru := memory())
     data = collect(policy, gru)
@@ -234,11 +261,9 @@ def test_a_module_that_cannot_restart_single_agents_gets_the_teams_flag(other):
             {"foes": torch.randn(2, 10, 5, 4), "recurrent_state": torch.randn(2, 10, 5, 1, SIZE)}
         )
     second = safe.GRUModule(4, SIZE, in_key="foes", out_key="summary")
-    if other == "TorchRL's":
-        second, data = (
-            central_critic(stock),
-            data.exclude("recurrent_state", ("next", "recurrent_state")),
-        )
+    if other != "another team's":
+        data = data.exclude("recurrent_state", ("next", "recurrent_state"))
+    second = central_critic(stock) if other == "TorchRL's" else second
     _, loss = build("QMixer", TensorDictSequential(second, gru))
     with pytest.warns(UserWarning, match="An agent that comes back"):
         assert loss(data)["loss"].isfinite()
@@ -263,8 +288,29 @@ def test_training_sees_what_collection_saw():
 def test_the_primer_finds_the_agents(kind, keys, state, shape):
     primer = getattr(safe, kind)(FEATURES, SIZE, **keys).make_tensordict_primer()
     env = TransformedEnv(Skirmish(), Compose(InitTracker(), primer))
+    assert env.reset()[state].shape == (2, *shape, 1, SIZE)  # before anything has read the specs
     check_env_specs(env)
     assert env.rollout(2, break_when_any_done=False)[state].shape == (2, 2, *shape, 1, SIZE)
+
+
+class Respawning(Skirmish):
+    """It restarts single agents itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec["is_init"] = Categorical(2, (2, AGENTS, 1), dtype=torch.bool)
+
+    def observe(self, alive):
+        return super().observe(alive).set("is_init", torch.rand(2, AGENTS, 1) < 0.3)
+
+
+def test_training_sees_what_collection_saw_where_single_agents_restart():
+    policy, _ = build("QMixer", gru := memory())
+    env = TransformedEnv(Respawning(), gru.make_tensordict_primer())
+    data = env.rollout(8, policy, break_when_any_done=False)
+    data["is_init"] |= data["next", "done"].roll(1, 1).unsqueeze(-1)
+    with set_recurrent_mode(True):
+        close(gru(data.exclude(CODE))[CODE], data[CODE], 1e-12)
 
 
 def test_it_collects_from_pettingzoo_whose_agents_have_flags_of_their_own():

@@ -132,3 +132,6 @@ def test_what_cannot_be_unrolled_is_refused():
     loss = build_dqn(safe, network(safe.GRUModule), unroll_targets=True)
     with pytest.raises(ValueError, match="transitions of one step"):
         loss(safe.MultiStep(0.9, 2)(episode(4)))
+    trunk = TensorDictSequential(*network(safe.GRUModule)[0], selected_out_keys=["action_value"])
+    with pytest.raises(ValueError, match="which the network drops"):
+        build_dqn(safe, q_network(trunk), unroll_targets=True)(episode(4))

@@ -51,15 +51,21 @@ def restart_agents(
 ) -> None:
     """Give `"is_init"` an entry for each agent, so that no state runs across a death."""
     modules: list[Any] = [m for m in _modules(networks) if getattr(m, "recurrent_mode", False)]
-    if not (ours := list(filter(_is_ours, modules))):
+
+    def is_another_teams(module: Any) -> bool:
+        """Whether its input or its states have several rows in a step, none of them an agent's."""
+        found = [(x, 1) for x in leaves(data, module.in_keys[:1])]
+        found += [(x, 2) for x in leaves(data, module._state_keys)]
+        teams = [x for x, own_dims in found if x.tensor.ndim > data.batch_dims + own_dims]
+        return bool(teams) and not any(is_per_agent(x, keep) for x in teams)
+
+    if not any(map(_is_ours, modules)):
         return
-    states = leaves(data, [key for module in ours for key in module._state_keys])
-    teams = [leaf for leaf in states if leaf.tensor.ndim > data.batch_dims + 2]
-    if ours != modules or not all(is_per_agent(leaf, keep) for leaf in teams):
+    if not all(map(_is_ours, modules)) or any(map(is_another_teams, modules)):
         warnings.warn(
-            "An agent that comes back keeps its state, since another recurrent module needs one "
-            "'is_init' for the team. Import each from torchrl_safe, and run any other team's "
-            "before the loss.",
+            "An agent that comes back keeps its state, since a recurrent module needs one "
+            "'is_init' for the team. Import each from torchrl_safe, keep its state in the agents' "
+            "group, and run any other team's before the loss.",
             stacklevel=2,
         )
         return

@@ -41,7 +41,7 @@ class Recurrent(TensorDictModuleBase):
             written = self._run_backend(x, states, starts, time_dim)
         else:
             written = self._run(x, states, starts, time_dim)
-        for key, value in zip(self.out_keys, written, strict=True):
+        for key, value in zip(self.out_keys_source, written, strict=True):
             tensordict.set(key, value)
         return tensordict
 
@@ -73,7 +73,7 @@ class Recurrent(TensorDictModuleBase):
         entries = dict(zip(self.in_keys, [x, *states, starts.unsqueeze(-1)], strict=True))
         last = starts.ndim - 1
         out = super().forward(TensorDict(entries, starts.shape).transpose(time_dim, last))
-        return [out.get(key).transpose(time_dim, last) for key in self.out_keys]
+        return [out.get(key).transpose(time_dim, last) for key in self.out_keys_source]
 
     def _input(self, data: TensorDictBase) -> Tensor:
         key, size = self.in_keys[0], self._layer.input_size
@@ -136,7 +136,8 @@ class LSTMModule(Recurrent, modules.LSTMModule):
 
 def _starts(data: TensorDictBase, rows: Size) -> Tensor:
     """`"is_init"`, with an entry for each of the input's rows."""
-    is_init = require(data, "is_init", "is_init", "Add TorchRL's InitTracker to the environment.")
+    remedy = "Add TorchRL's InitTracker to an environment that has a 'done' at its root."
+    is_init = require(data, "is_init", "is_init", remedy)
     starts = as_bool(is_init, "is_init")
     if starts.ndim > len(rows) + 1 and starts.shape[-1] == 1:
         starts = starts.flatten(len(rows)).all(-1)  # what agents share restarts when they all do
@@ -157,6 +158,22 @@ class _StatePrimer(TensorDictPrimer):
         # The team's reset, as "is_init" is. TorchRL cannot choose if the agents have their own too.
         super().__init__(primers, expand_specs=True, reset_key="_reset")
         self._states, self._keys, self._features = primers, keys, features
+        self._knows_rows = False
+
+    def _reset(self, now: TensorDictBase, reset: TensorDictBase) -> TensorDictBase:
+        if not self._knows_rows:  # an environment works out its specs only when they are read
+            self.transform_observation_spec(self.parent.observation_spec.clone())
+        return super()._reset(now, reset)
+
+    def _step(self, now: TensorDictBase, later: TensorDictBase) -> TensorDictBase:
+        """Along time, a single agent that restarts takes up its stored state, which must be 0."""
+        later = super()._step(now, later)
+        if "is_init" in later and later.get("is_init").numel() > later.numel():
+            for key in self._states.keys(True, True):
+                state = later.get(key)
+                starts = pad_right(_starts(later, state.shape[:-2]), state.ndim)
+                later.set(key, Mask(~starts).clear(state))
+        return later
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         # The argument may be the spec of the environment's state, which has no observations.
@@ -167,6 +184,7 @@ class _StatePrimer(TensorDictPrimer):
                 if group not in self.primers.keys(True):  # a collector stacks groups by their shape
                     self.primers[group] = observed.get(group, observed).empty()
             self.primers[key] = Unbounded(rows + spec.shape, observed.device, spec.dtype)
+        self._knows_rows = True
         return super().transform_observation_spec(observation_spec)
 
     def _rows(self, observed: Composite) -> Size:

@@ -13,6 +13,7 @@ from torchrl.objectives import multiagent
 
 from ..data._alignment import fit, pad_right
 from ..data._keys import path, require
+from ..data._recurrence import stored_next
 from ..data._time import AUTO_MASKS
 from ..data._validity import Validity
 from ..functional._mask import as_bool
@@ -21,6 +22,7 @@ from ._shared.perceptrons import is_altered
 from ._shared.q_function import QFunction
 from ._shared.q_learning import QLearning
 from ._shared.signatures import drop_in
+from ._shared.unrolling import next_states
 
 
 @drop_in
@@ -45,6 +47,11 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
         super().__init__(*args, **kwargs)
         if double_dqn and not self.delay_value:
             raise ValueError("`double_dqn=True` needs a target network. Pass delay_value=True.")
+        if self.unroll_targets and next_states(self.mixer_network):
+            raise ValueError(
+                "`unroll_targets=True` unrolls the agents' network alone, but `mixer_network` is "
+                "recurrent too. Leave the option out, and store the states."
+            )
         self.double_dqn = double_dqn
 
     @dispatch
@@ -103,8 +110,10 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
         """The team's value from `[..., agents]` values; 0 where no agent acts."""
         keys = self.tensor_keys
         inputs.set(keys.local_value, each.unsqueeze(-1))
+        stored = stored_next(inputs, self.mixer_network)
         with holding(self.mixer_network, params):
             team = require(self.mixer_network(inputs), keys.global_value, "global_value")
+        inputs.update(stored)
         return acting.clear(team.squeeze(-1))
 
     @property

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.modules import set_recurrent_mode
 
 from ...data._alignment import any_within
-from ...data._keys import path
+from ...data._keys import Key, path
 from ...data._recurrence import STEPS
 from .parameters import holding
 from .q_function import QFunction
@@ -45,8 +45,18 @@ class UnrolledQFunction(QFunction):
         with set_recurrent_mode(False), holding(self._network, params):
             first = self._network(first)
         states = current.empty()
-        for key in map(path, self._network.out_keys):
-            if key[0] == "next":
-                x = first[key]
-                states[key[1:]] = x.new_zeros(starts.shape + x.shape[1:]).index_put_(places, x)
+        for key in next_states(self._network):
+            if key not in map(path, self._network.out_keys):
+                raise ValueError(
+                    f"`unroll_targets=True` needs the state {key}, which the network drops. Add it "
+                    "to the outputs that it selects."
+                )
+            x = first[key]
+            states[key[1:]] = x.new_zeros(starts.shape + x.shape[1:]).index_put_(places, x)
         return states
+
+
+def next_states(network: Any) -> set[Key]:
+    """What any module within it writes under "next"."""
+    keys = (path(key) for part in network.modules() for key in getattr(part, "out_keys", ()))
+    return {key for key in keys if key[0] == "next"}
