@@ -229,11 +229,31 @@ def test_a_saved_buffer_keeps_the_steps_that_were_held_back(tmp_path):
     assert_row(second[:], data)
 
 
-def test_padded_episodes_pass_whole():
-    transform = safe.MultiStepTransform(N, GAMMA)
+def test_a_stream_that_has_a_mask_goes_on_across_batches():
+    transform, data = safe.MultiStepTransform(N, GAMMA), steps(2, 12)
+    data["next", "done"][:, 1] = data["next", "terminated"][:, 1] = False
+    data[MASK] = (torch.arange(12) != 7).expand(2, 12)
+    outs = [out for part in data.split(2, 1) if (out := transform.inv(part)) is not None]
+    for sums, row in zip(torch.cat(outs, 1), data, strict=True):
+        assert len(sums) == 12 - N
+        assert_row(sums, row)
+
+
+def test_what_was_held_back_leaves_with_the_first_padded_episodes():
+    transform, first = safe.MultiStepTransform(N, GAMMA), steps(2, 6).set(MASK, torch.ones(2, 6))
+    first["next", "done"][:, -1] = first["next", "terminated"][:, -1] = False
+    early = transform.inv(first)
+    late = transform.inv(steps(3, 5).set(MASK, torch.ones(3, 5)))
+    assert early[MASK].sum() + late[MASK].sum() == 2 * 6 + 3 * 5
+    assert_row(late[0, :N], first[0, -N:])
+
+
+@pytest.mark.parametrize("key", [MASK, "valid"])
+def test_padded_episodes_pass_whole(key):
+    transform = safe.MultiStepTransform(N, GAMMA, mask_key=key)
     for count in (2, 3):
         data = steps(count, 6).set(MASK, torch.arange(6) < torch.arange(4, 4 + count)[:, None])
-        out = transform.inv(data)
+        out = transform.inv(data.exclude(MASK).set(key, data[MASK]))
         assert out.shape == data.shape
         for sums, row in zip(out, data, strict=True):
             assert_row(sums, row)

@@ -7,7 +7,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, pad
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl import data as stock
@@ -73,9 +73,13 @@ class MultiStepTransform(envs.MultiStepTransform):
     """TorchRL's `MultiStepTransform`, for a replay buffer, with the sums of our `MultiStep`.
 
     It holds the last `n_steps` of each batch back until the next, so no sum stops at a batch's
-    end, and its `state_dict` has them. Rows of padded episodes do not go on in the next batch, and
-    pass whole. It takes TorchRL's arguments.
+    end, and its `state_dict` has them. Padded episodes pass whole: those are masked rows of which
+    one ends in padding or all are done, or whose number is not that of the last batch.
+
+    It takes TorchRL's arguments.
     """
+
+    _buffer: Any
 
     @functools.wraps(envs.MultiStepTransform.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -85,21 +89,31 @@ class MultiStepTransform(envs.MultiStepTransform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         if self.parent is not None:
             raise ValueError(self.ENV_ERR)
-        if tensordict.batch_dims > 1 and any(key in tensordict for key in _USUAL_MASKS):
-            return _look_ahead(tensordict, self)
-        if self._buffer is not None:
-            if self._buffer.shape[:-1] != tensordict.shape[:-1]:
-                raise ValueError(
-                    f"Each row of a batch must continue one of the last, but the size went from "
-                    f"{list(self._buffer.shape[:-1])} to {list(tensordict.shape[:-1])}. Give "
-                    f"padded episodes the mask {VALID}, or use MultiStep on each batch."
-                )
-            tensordict = torch.cat([self._buffer, tensordict], -1)
+        held = self._buffer
+        if held is not None and held.shape[:-1] == tensordict.shape[:-1]:
+            tensordict = torch.cat([held, tensordict], -1)
+        elif self._are_episodes(tensordict):
+            self._buffer = None
+            return _in_rows([_look_ahead(x, self) for x in (held, tensordict) if x is not None])
+        elif held is not None:
+            raise ValueError(
+                f"Each row of a batch must continue one of the last, but the size went from "
+                f"{list(held.shape[:-1])} to {list(tensordict.shape[:-1])}. Give padded episodes "
+                f"the mask {VALID}, or use MultiStep on each batch."
+            )
         # A collector may write its next batch into the same tensors.
-        self._buffer: Any = tensordict[..., -self.n_steps :].clone()
+        self._buffer = tensordict[..., -self.n_steps :].clone()
         if tensordict.shape[-1] <= self.n_steps:
             return None
         return _look_ahead(tensordict, self)[..., : -self.n_steps]
+
+    def _are_episodes(self, data: TensorDictBase) -> bool:
+        """Whether rows that have a mask end in padding, all end, or continue no earlier ones."""
+        if data.batch_dims < 2 or not any(key in data for key in (VALID, self.mask_key)):
+            return False
+        counts = any_within(_links(data, self)[()].counts, data.batch_dims)[..., -1]
+        done = data.get(path("next", self.done_key)).select(data.batch_dims - 1, -1)
+        return self._buffer is not None or bool(~counts.all() | done.all())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -110,6 +124,14 @@ class MultiStepTransform(envs.MultiStepTransform):
         held = state.pop(prefix + "held_back", None)
         self._buffer = None if held is None else TensorDict(held[1], held[0])
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _in_rows(batches: list[TensorDictBase]) -> TensorDictBase:
+    if len(batches) == 1:
+        return batches[0]
+    length = max(x.shape[-1] for x in batches)
+    rows = [x.reshape(-1, x.shape[-1]) for x in batches]
+    return torch.cat([pad(x, [0, 0, 0, length - x.shape[-1]]) for x in rows])
 
 
 def _check_options(options: Any) -> None:
