@@ -97,3 +97,11 @@ def test_a_bad_mask():
             build(mask=torch.ones(shape))
     with pytest.raises(TypeError, match=r"found None.*`in_keys`"):
         build(mask=None)
+
+
+def test_a_bound_that_a_partial_holds():
+    head, high = partial(stock.TanhNormal, low=2.0, event_dims=0), torch.tensor([9.0, 4.0])
+    ones, mask = torch.ones(2), torch.tensor([True, False])
+    dist = MaskedDistribution(head, mask=mask, loc=ones, scale=ones, high=high)
+    expected = head(ones, ones, high=high).log_prob(3 * ones) * mask
+    torch.testing.assert_close(dist.log_prob(3 * ones), expected)

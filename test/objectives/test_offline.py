@@ -352,3 +352,40 @@ def test_it_compiles_whole(name):
     expected = loss(data.copy()).to_dict()
     compiled = torch.compile(lambda data: loss(data).to_dict(), fullgraph=True, backend="eager")
     assert_same(compiled(data), expected)
+
+
+@since(14)
+def test_a_chunk_that_is_all_padding_may_have_any_observation():
+    loss = safe.BCLoss(stock.Actor(mlp(3)), loss_function="l1")
+    loss.set_keys(pad_mask="is_pad")
+    data = transitions("bc").update({"action": torch.randn(8, 3), "is_pad": ~first_five()})
+    expected = results(loss, data)
+    data["observation"][5:] = NAN
+    assert_same(results(loss, data), expected, tol=0)
+
+
+@since(13)
+def test_a_distance_does_not_read_a_joint_that_is_off():
+    options = {"distribution_class": torch.distributions.Normal, "scale": 1.0}
+    net, names = reads(mlp(3), "observation", "loc"), {"loc": "loc", "mask": "is_on"}
+    actor = sampler(net, safe.MaskedDistribution, names, distribution_kwargs=options)
+    loss, is_on = safe.BCLoss(actor, loss_function="l1"), torch.rand(8, 3) < 0.5
+    data = transitions("bc").update({"action": torch.randn(8, 3) * is_on, "is_on": is_on})
+    expected = results(loss, data)
+    data["action"][~is_on] = NAN
+    assert_same(results(loss, data), expected, tol=0)
+
+
+@since(14)
+@pytest.mark.filterwarnings("error:.*a guess")
+def test_a_history_as_long_as_the_chunk_is_left_alone_under_agent_keys():
+    options = {"distribution_class": torch.distributions.Normal, "scale": 1.0}
+    net, names = reads(mlp(3), "observation", "loc"), {"loc": "loc", "mask": "has_joint"}
+    net.module.insert(0, nn.Softmax(-2))  # which mixes the frames
+    actor = sampler(net, safe.MaskedDistribution, names, distribution_kwargs=options)
+    loss = safe.BCLoss(actor, agent_keys=["has_joint"])
+    loss.set_keys(pad_mask="is_pad")
+    log = TensorDict(observation=torch.randn(8, 4, 5), action=torch.randn(8, 4, 3), batch_size=8)
+    log.update({"is_pad": torch.rand(8, 4) < 0.3, "has_joint": torch.rand(8, 4, 3) < 0.7})
+    each = -torch.distributions.Normal(net(log.copy())["loc"], 1.0).log_prob(log["action"])
+    close(loss(log)["loss_bc"], each[log["has_joint"] & ~log["is_pad"][..., None]].mean())

@@ -151,15 +151,20 @@ def _cleared(parameters: dict[str, Any], is_on: Tensor, build: Any) -> dict[str,
     is_on = _lined_up(is_on, torch.broadcast_shapes(*shapes))
     stand_ins = {name: _stand_in(x, rule) for name, (x, rule) in tensors.items()}
     # No constraint says that `low` stays below `high`. One that is a number cannot be replaced.
+    given = getattr(build, "keywords", {}) | parameters
     if "low" in tensors:
-        high = 1 if "high" in tensors else parameters.get("high", 1)
-        stand_ins["low"] = stand_ins["low"].new_full((), min(-1, high - 1))
+        high = 1 if "high" in tensors else given.get("high", 1)
+        stand_ins["low"] = _like(high - 1, stand_ins["low"]).clamp_max(-1)
     elif "high" in tensors:
-        stand_ins["high"] = stand_ins["high"].new_full((), max(1, parameters.get("low", 0) + 1))
+        stand_ins["high"] = _like(given.get("low", 0) + 1, stand_ins["high"]).clamp_min(1)
     return parameters | {
         name: torch.where(_padded(is_on, is_on.ndim + rule.event_dim), x, stand_ins[name])
         for name, (x, rule) in tensors.items()
     }
+
+
+def _like(bound: Any, x: Tensor) -> Tensor:
+    return torch.as_tensor(bound).to(x) if hasattr(bound, "shape") else x.new_full((), bound)
 
 
 def _stand_in(x: Tensor, rule: constraints.Constraint) -> Tensor:

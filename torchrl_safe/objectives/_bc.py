@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor
 
 from .. import _compat
 from ..data._alignment import fit
 from ..data._keys import require
 from ..data._stand_ins import filled
+from ..data._teams import whole_team
 from ..data._validity import Validity
+from ..distributions import MaskedDistribution
+from ..functional._mask import as_bool
 from ._drop_ins import RULES, TorchRLLoss
 from ._shared.logged_actions import score
 from ._shared.policy import action_mask_keys, samplers
@@ -44,6 +49,10 @@ class BCLoss(TorchRLLoss, _compat.BCLoss):
             return TensorDict(loss_bc=acting.reduce(-log_prob, self.reduction))
         if isinstance(action, Tensor) and valid.keep is not None:
             data.set(keys.action, filled(action, fit(valid.keep, action.shape), "copy"))
+        for key in _switch_keys(actor):  # a sample is 0 there too
+            is_on = fit(as_bool(require(data, key, "mask", "The actor reads it.")), action.shape)
+            data.set(keys.action, filled(data.get(keys.action), is_on, "zeros"))
+        whole_team(valid, data).make_finite(data, actor.in_keys)  # in rows that are all padding
         out = super().forward(data)
         return out if valid.group is None else pooled(self, out, data, valid)
 
@@ -68,3 +77,9 @@ class BCLoss(TorchRLLoss, _compat.BCLoss):
         return isinstance(action, Tensor) and (
             not action.is_floating_point() or bool(action_mask_keys(actor))
         )
+
+
+def _switch_keys(actor: Any) -> list[NestedKey]:
+    """The mask of the actor's `MaskedDistribution`, if it has one."""
+    kinds = [getattr(x.distribution_class, "func", x.distribution_class) for x in samplers(actor)]
+    return action_mask_keys(actor) if kinds == [MaskedDistribution] else []
