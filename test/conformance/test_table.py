@@ -27,7 +27,7 @@ from support import (
     stock,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*flattens a batch")
+pytestmark = pytest.mark.filterwarnings("ignore:.*flattens a batch", "error:A term ")
 SIZE = 10
 SHARES = {"7 and 1": (7, 1), "5 and 0": (5, 0)}
 COLUMNS = {}

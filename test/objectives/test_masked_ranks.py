@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrl.objectives import LossModule
 
 import torchrl_safe as safe
-from continuous import spoiled
+from continuous import build, spoiled
 from support import MASK, close, on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("masked ranks")
@@ -47,6 +47,14 @@ class WithDemonstrations(Plain):
         return self.net(data["x"]).square().mean()
 
 
+class Augmenting(WithDemonstrations):
+    def forward(self, data):
+        return {"loss": self.square_loss(TensorDict(x=data["x"] + 1, batch_size=data.shape))}
+
+    def square_loss(self, data):
+        return self.net(data["x"] - 1).square().mean()
+
+
 def by_function(net, group, case):
     def own_mean(data):
         each = net(data["x"]).square()[:, 0]
@@ -62,6 +70,7 @@ def by_function(net, group, case):
 
 
 CASES = ["class", "function", "reading zeros", "reading skip", "own mean skip", "own group"]
+CASES += ["augmenting"]
 
 
 def setting(share):
@@ -76,7 +85,9 @@ def run_rank(rank):
         for case in CASES:
             net, data = setting(share)
             model = DistributedDataParallel(net)
-            kind = {"class": Plain, "own group": WithItsOwnGroup}.get(case)
+            kind = {"class": Plain, "own group": WithItsOwnGroup, "augmenting": Augmenting}.get(
+                case
+            )
             loss = kind(model, group=group) if kind else by_function(model, group, case)
             (out := loss(data[rank])["loss"]).backward()
             found[case, share] = out.detach(), net.weight.grad
@@ -93,7 +104,17 @@ def run_rank(rank):
         found["statistics", share] = norm.count, norm.mean
     net, data = setting(SHARES[0])
     normalised = torch.nn.Sequential(torch.nn.BatchNorm1d(3), net)
-    for name, loss in {"a sum": Plain(net, torch.sum), "batch norm": Plain(normalised)}.items():
+    twice = WithDemonstrations(net)
+    twice.reduction, twice.demonstrations = "sum", data[1]
+    lagrange = build(safe, "CQLLoss", with_lagrange=True, reduction="sum")
+    for name, loss in [
+        ("a sum", Plain(net, torch.sum)),
+        ("a sum", Plain(net, lambda x: torch.nn.MSELoss(reduction="sum")(x, 0 * x))),
+        ("the shape", Plain(net, lambda x: x.mean(0))),
+        ("batch norm", Plain(normalised)),
+        ("pooled twice", twice),
+        ("with_lagrange", lagrange),
+    ]:
         loss.group = group
         with pytest.raises(ValueError, match=f"cannot be exact under `group`.*{name}"):
             loss(data[0])

@@ -1,6 +1,7 @@
 """A call leaves nothing on its module. The batch is [1, _, 3], and its mean is 2."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import pickle
@@ -87,6 +88,86 @@ def test_a_term_on_a_second_batch(options):
 )
 def test_a_term_on_what_was_made_from_the_batch(derive, options):
     assert Mean(lambda self, x: self.mean_loss(derive(x)), **options)(rows(**options)) == 2
+
+
+@each_way
+@pytest.mark.parametrize("kept", [[], [MASK]], ids=["no mask", "the one that it was handed"])
+def test_a_term_on_a_clone_of_some_entries(kept, options):
+    loss = Mean(lambda self, x: self.mean_loss(x.select("x", *kept).clone()), **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert loss(rows(**options)) == 2
+
+
+def test_a_second_batch_of_the_same_size_without_a_mask_counts_whole_and_warns():
+    loss = Mean(lambda self, _: self.mean_loss(rows((3, 6, 9)).select("x")), fill="zeros")
+    with pytest.warns(UserWarning, match="of its caller's size without the mask"):
+        assert loss(rows()) == 6
+
+
+def test_a_term_on_a_clone_whose_handed_mask_was_narrowed():
+    def during(self, data):
+        return self.mean_loss(data.clone().set(MASK, data[MASK] & (data["x"] < 4)))
+
+    assert Mean(during, **STATIC)(rows((1, 1000, 3, 8), (1, 0, 1, 1), **STATIC)) == 2
+
+
+@safe.masked
+class Inner(LossModule):
+    def forward(self, data, call):
+        return call(self, data)
+
+    def first_loss(self, data):
+        return data["x"].sum(0).mean()
+
+    def product_loss(self, data, other):
+        return (data["x"] * other["x"]).mean()
+
+
+@pytest.mark.filterwarnings("ignore:.*another term made the call")
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda self, x: self.first_loss(x.expand(4, 2)), 8),
+        (lambda self, x: self.first_loss(x.reshape(1, 2)), 2),
+        (lambda self, x: self.product_loss(x, x.clone().set("x", x["x"] + 1)), 7),
+        (lambda self, x: self.first_loss(x.to_dict()), 4),
+        (lambda self, x: torch.vmap(self.first_loss)(x).mean(), 2),
+    ],
+    ids=["expanded", "reshaped", "two views", "a dict", "under vmap"],
+)
+def test_a_term_gets_the_skipped_rows_in_the_form_that_its_caller_gave_them(call, expected):
+    assert Inner(fill="skip")(rows(), call) == expected
+
+
+def test_an_estimator_keeps_the_discount_that_its_loss_chose():
+    @safe.masked
+    class FrameSkip(LossModule):
+        def make_value_estimator(self, value_type=None, *, gamma):
+            self._value_estimator = stock.TD0Estimator(gamma=gamma**4, value_network=None)
+
+    (loss := FrameSkip()).make_value_estimator(gamma=0.5)
+    assert loss.value_estimator.gamma == 0.0625
+
+
+def test_a_returned_dataclass_is_not_built_again():
+    @dataclasses.dataclass(frozen=True)
+    class Halved:
+        loss: torch.Tensor
+
+        def __post_init__(self):
+            object.__setattr__(self, "loss", self.loss / 2)
+
+    assert safe.masked(lambda x: Halved(x["x"].mean()))(rows()).loss == 1
+
+
+def test_a_function_that_gets_options_with_each_call_warns_once():
+    function = safe.masked(lambda x: x["x"].mean())
+    with pytest.warns(UserWarning, match="does not read the entry 'mask'") as caught:
+        for _ in range(2):
+            function(rows(loss_mask_key="mask"), fill="skip")
+    assert len(caught) == 1
 
 
 def test_a_second_batch_without_the_named_mask_counts_whole_and_warns():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -40,10 +41,10 @@ def mapped(change: Callable[[Any, Place], Any], value: Any, place: Place = ()) -
         return held
     if isinstance(value, tuple | list | deque):
         return getattr(value, "_make", type(value))(held.values())  # a named tuple has _make
-    if isinstance(value, SimpleNamespace):
-        return SimpleNamespace(**held)
-    given = {field.name: held[field.name] for field in dataclasses.fields(value) if field.init}
-    return dataclasses.replace(value, **given)
+    value = copy.copy(value)  # built anew, a dataclass would run its `__post_init__` again
+    for name, x in held.items():
+        object.__setattr__(value, name, x)
+    return value
 
 
 def each_tensor(change: Callable[[Tensor, Place], Tensor], value: Any) -> Any:

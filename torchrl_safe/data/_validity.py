@@ -64,6 +64,10 @@ class Validity(Mask):
     def is_per_agent(self, data: TensorDictBase) -> bool:
         return self.keep is not None and self.keep.ndim > data.batch_dims
 
+    def keeps_all(self) -> bool:
+        """It waits for the device, and under `vmap` speaks for all the calls."""
+        return self.keep is None or bool(torch.func.debug_unwrap(self.keep).all())
+
     def within(self, keep: Tensor | None) -> Validity:
         """What counts here and in `keep` as well."""
         if keep is None:

@@ -203,6 +203,11 @@ class CQLLoss(TorchRLLoss, objectives.CQLLoss):
     # 0.14 averages the conservative term before it masks.
     _mask_rules = replace(RULES, ensemble_outputs=("td_error",), masks_since=(0, 15))
 
+    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
+        if valid.group is not None and self.with_lagrange and self.reduction == "sum":
+            raise refuse_group(self, "`with_lagrange`, whose threshold is no sum over the rows")
+        super()._hand_over_mask(inputs, valid, is_empty)
+
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The conservative term alone."""
         if run_along_time(networks_within(self)):

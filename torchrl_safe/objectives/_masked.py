@@ -205,9 +205,11 @@ def _masked_function(
     parameters = inspect.signature(function).parameters.values()
     takes_group = not any(x.name == "group" or x.kind is x.VAR_KEYWORD for x in parameters)
 
+    warned: list[Any] = []
+
     def holder(**given: Any) -> _Options:
         module = _Options(**options | given)
-        module._mask_rules = rules
+        module._mask_rules, module._guessed = rules, warned
         return module
 
     usual = holder()

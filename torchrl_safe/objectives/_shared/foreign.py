@@ -54,7 +54,7 @@ def prepared(
     return inputs, valid
 
 
-def results(module: Any, networks: list[Any], call: Call, rows: Selection) -> Any:
+def results(module: Any, networks: list[Any], call: Call, rows: Selection, is_inner: bool) -> Any:
     """What the call gives: zeros if nothing counts, and under a `group` that of all the ranks."""
     rules, valid = module._mask_rules, rows.valid
     statistics = [(x, x.clone()) for x in module.buffers()] if rows.is_empty else []
@@ -67,7 +67,7 @@ def results(module: Any, networks: list[Any], call: Call, rows: Selection) -> An
     if not rules.is_foreign:
         return out
     if valid.group is not None:
-        check_poolable(module, networks, out)
+        check_poolable(module, networks, out, call.data.numel(), is_inner)
 
     found: list[Tensor] = []
 

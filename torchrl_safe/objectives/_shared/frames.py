@@ -45,6 +45,17 @@ class Frame:
         keys = (VALID, MASK_AS_WEIGHTS) if self.module._mask_rules.reads_mask else ()
         return {key: self.tensors[key, ()] for key in keys if (key, ()) in self.tensors}
 
+    def keep_in(self, data: TensorDictBase) -> Tensor:
+        """What counts in a batch of this size that lacks the mask: as here, if it is a clone."""
+        assert self.valid.keep is not None
+        keep, is_clone = self.valid.keep, self.valid.keep.new_ones(())
+        given = {(x.key, x.members): x.tensor for x in leaves(data) if not x.tensor.is_nested}
+        pairs = [(x, self.tensors[key]) for key, x in given.items() if key in self.tensors]
+        for x, own in pairs:
+            is_clone = is_clone & (x.shape == own.shape and ((x == own) | x.isnan()).all())
+        # Whatever was made from stand-ins must not count on another rank.
+        return keep | ~((is_clone & bool(pairs)) | ~keep.any())
+
     def take_marks_out(self, data: TensorDictBase) -> Tensor | None:
         """Undo the marks at the gaps if `data` has this batch's flags, as a clone of it has.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -12,11 +13,11 @@ from tensordict.utils import NestedKey
 from ...data._keys import Key, listed, path, require
 from ...data._ownership import Ownership
 from ...data._teams import Team
-from ...data._time import AUTO_MASKS, time_dim_of
+from ...data._time import AUTO_MASKS, VALID, time_dim_of
 from ...data._validity import Validity
 from ...functional._checks import check_choice
 from ...functional._distributed import Group, SharedGroup
-from .frames import frame_of, running
+from .frames import Frame, frame_of, running
 from .rules import Rules, title, warn_once
 from .signatures import refuse_unknown
 from .terms import cover
@@ -160,6 +161,9 @@ class MaskOptions(TensorDictModuleBase):
             fill = "copy" if self.fill == "copy" else "zeros"
             valid = Validity(group=group, fill=fill, owners=_ownership(self, data))
             valid.team = _team(self, data)
+            outer = running(self)
+            if outer is not None and outer.module is self and outer.shape == data.shape:
+                valid, keys = _from_caller(self, outer, data, valid, keys)
             if not keys:
                 _warn_of_a_mask_that_is_not_read(self, data)
         for key in keys:
@@ -168,6 +172,21 @@ class MaskOptions(TensorDictModuleBase):
             else:
                 valid = valid.within_entry(data, key)
         return valid
+
+
+def _from_caller(
+    module: MaskOptions, outer: Frame, data: TensorDictBase, valid: Validity, keys: list[NestedKey]
+) -> tuple[Validity, list[NestedKey]]:
+    """For a batch that a term may have made from its own, with or without the masks."""
+    kept = [key for key in keys if data.get(key, None) is not None]
+    if module._named_mask_keys() and VALID in outer.handed_masks() and VALID in data:
+        return valid, [*kept, VALID]
+    if kept or outer.valid.keep is None:
+        return valid, keys
+    found = f"A term of {title(module)} got a batch of its caller's size without the mask."
+    cure = "Keep the mask in it, or give it one that is all True."
+    warn_once(module, "copy", f"{found} Unless it is a copy, all its rows count. {cure}")
+    return replace(valid, owners=outer.valid.owners).within(outer.keep_in(data)), []
 
 
 def _object_to_missing(module: MaskOptions, data: TensorDictBase, key: NestedKey) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from inspect import signature
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torchrl.objectives.value import ValueEstimatorBase
@@ -77,7 +78,9 @@ def _counterpart(theirs: Any, hyperparams: dict[str, Any]) -> Any:
     names = [x for x in signature(kind).parameters if x == "group_key" or not x.endswith("_key")]
     options = {name: getattr(theirs, name) for name in names if hasattr(theirs, name)}
     for name, buffer in theirs.named_buffers(recurse=False):
-        options[name] = hyperparams[name] if name in hyperparams else buffer.tolist()
+        # The caller's number may be more precise, but a loss may also have chosen another.
+        given = torch.as_tensor(hyperparams.get(name, torch.nan), dtype=buffer.dtype).to(buffer)
+        options[name] = hyperparams[name] if given.equal(buffer) else buffer.tolist()
     ours = kind(**options | {"device": theirs.gamma.device})
     ours._tensor_keys = theirs._tensor_keys
     return ours

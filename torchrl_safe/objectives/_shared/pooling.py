@@ -42,18 +42,26 @@ def pooled(loss: Any, out: Any, data: TensorDictBase, valid: Validity) -> Any:
     return each_tensor(pool, out)
 
 
-def check_poolable(loss: nn.Module, networks: list[Any], out: Any) -> None:
+def check_poolable(
+    loss: nn.Module, networks: list[Any], out: Any, rows: int, is_inner: bool
+) -> None:
     """Refuse what can be seen to be no mean over the rows."""
 
     def check(x: Tensor, place: Place) -> Tensor:
-        if not x.ndim and x.grad_fn is not None and x.grad_fn.name().startswith("SumBackward"):
+        if x.grad_fn is None:
+            return x
+        if x.ndim and x.numel() == 1 and rows > 1:
+            raise refuse_group(loss, f"its output {list(place)}, which needs the shape []")
+        if not (x.ndim or _sums(loss)) and _is_sum(x.grad_fn):
             raise refuse_group(loss, f"its output {list(place)}, which is a sum and not a mean")
         return x
 
     parts = (part for holder in (loss, *networks) for part in holder.modules())
     if any(isinstance(part, _BATCH_NORMS) and part.training for part in parts):
         raise refuse_group(loss, "its batch normalisation, which sees one rank")
-    if not _sums(loss) and not torch.compiler.is_compiling():
+    if _sums(loss) and is_inner:
+        raise refuse_group(loss, "a term's sum over another batch, which would be pooled twice")
+    if not torch.compiler.is_compiling():
         each_tensor(check, out)
 
 
@@ -66,3 +74,8 @@ def refuse_group(loss: Any, cause: str) -> ValueError:
 
 def _sums(loss: Any) -> bool:
     return getattr(loss, "reduction", None) == "sum"
+
+
+def _is_sum(node: Any) -> bool:
+    """PyTorch's loss functions keep their `reduction`, in which 2 stands for "sum"."""
+    return node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == 2

@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tensordict import TensorDictBase, is_tensor_collection
@@ -71,6 +72,8 @@ def _run_on_rows(module: Any, call: Call) -> Any:
     rules, valid, outer = module._mask_rules, module._validity(call.data), running(module)
     if valid.keep is None and not rules.is_foreign and outer is None:
         return call.run()
+    if outer is not None and module.fill == "skip" and valid.keeps_all():
+        valid = replace(valid, keep=None)  # a term may have shaped the skipped rows on purpose
     rows, time_dim = _select(module, call, valid)
     data, networks = stacked(call.data).copy(), foreign.networks_within(module)
     if outer is not None:
@@ -79,7 +82,7 @@ def _run_on_rows(module: Any, call: Call) -> Any:
     frame = Frame(module, call.data, inputs, valid)
     inner = call.on(inputs, rows, module)
     with entered(frame, inputs):
-        out = foreign.results(module, networks, inner, rows)
+        out = foreign.results(module, networks, inner, rows, outer is not None)
     return call.put_back(out, inputs, frame.news(inputs), rows, rules)
 
 
@@ -112,17 +115,22 @@ def _batch_among(module: Any, given: list[Any]) -> TensorDictBase | None:
     keys = [*(AUTO_MASKS if module.loss_mask_key is not None else ()), *module._named_mask_keys()]
     dicts = [] if batches else [x for x in given if isinstance(x, dict)]
     if any(key in x or path(key)[0] in x for x in dicts for key in keys):
-        raise TypeError(
-            f"{title(module)} got a dict that holds a mask, and can only mask a tensordict. Pass "
-            "TensorDict(batch, batch_size=...)."
-        )
+        cure = "Pass TensorDict(batch, batch_size=...)."
+        found = f"{title(module)} got a dict that holds a mask, and can only mask a tensordict."
+        _object(module, "dict", TypeError(f"{found} {cure}"))
     masked = [x for x in batches if any(x.get(key, None) is not None for key in keys)]
     if any(data is not masked[0] for data in masked):
-        raise ValueError(
-            f"A term can mask one batch, found {len(masked)} that have a mask. Give each a call of "
-            "its own, or put them into one tensordict under one mask."
-        )
+        cure = "Give each a call of its own, or put them into one tensordict under one mask."
+        found = f"A term can mask one batch, found {len(masked)} that have a mask."
+        _object(module, "batches", ValueError(f"{found} {cure}"))
     return (masked or batches)[0] if batches else None
+
+
+def _object(module: Any, topic: str, error: Exception) -> None:
+    """One term may have made its arguments for another from rows that are prepared already."""
+    if running(module) is None:
+        raise error
+    warn_once(module, topic, f"{error} As another term made the call, the rest passes as it is.")
 
 
 def _run_without_batch(module: Any, term: Any, args: Any, kwargs: dict[str, Any]) -> Any:
