@@ -161,8 +161,7 @@ class MaskOptions(TensorDictModuleBase):
             fill = "copy" if self.fill == "copy" else "zeros"
             valid = Validity(group=group, fill=fill, owners=_ownership(self, data))
             valid.team = _team(self, data)
-            outer = running(self)
-            if outer is not None and outer.module is self and outer.shape == data.shape:
+            if (outer := running(self)) is not None and outer.shape == data.shape:
                 valid, keys = _from_caller(self, outer, data, valid, keys)
             if not keys:
                 _warn_of_a_mask_that_is_not_read(self, data)
@@ -179,6 +178,8 @@ def _from_caller(
 ) -> tuple[Validity, list[NestedKey]]:
     """For a batch that a term may have made from its own, with or without the masks."""
     kept = [key for key in keys if data.get(key, None) is not None]
+    if outer.module is not module:  # its estimator, for which TQC builds a batch
+        return valid, kept
     if module._named_mask_keys() and VALID in outer.handed_masks() and VALID in data:
         return valid, [*kept, VALID]
     if kept or outer.valid.keep is None:
