@@ -339,6 +339,11 @@ BUGS = {
         LEGAL,
         "is missing",
     ),
+    "an action mask that is never filled in": (
+        lambda s: (changed(taxi(s), LEGAL, torch.zeros_like), ppo()),
+        LEGAL,
+        "never filled in",
+    ),
     "additive padding mask": (
         lambda s: (changed(padded(taxi(s)), MASK, additive), ppo()),
         MASK,

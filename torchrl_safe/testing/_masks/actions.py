@@ -22,6 +22,9 @@ def action_findings(batch: Batch) -> Iterator[Finding | None]:
         ):
             batch.unjudged.append(f"{quoted(mask.key)}, which may list indices: it exceeds 1.")
             continue
+        if found := allows_nothing(mask, part):
+            yield found
+            continue
         later = part.entries.get(("next", *mask.key))
         if later is not None and later.shape == mask.keep.shape:
             yield filled_in(mask, part, later != 0)
@@ -31,6 +34,14 @@ def action_findings(batch: Batch) -> Iterator[Finding | None]:
         else:
             batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: 'next' has none like it.")
         yield forbidden(mask, part) or found
+
+
+def allows_nothing(mask: FoundMask, part: Part) -> Finding | None:
+    """A few such states are sound, as a dead agent's are."""
+    if part.counts.sum() < 100 or mask.keep[part.counts].any():
+        return None
+    text = "allows no action at {}, which is all. It is never filled in. True must mean legal."
+    return finding(mask.key, part, part.counts, text)
 
 
 def forbidden(mask: FoundMask, part: Part) -> Finding | None:
@@ -126,7 +137,9 @@ def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | 
     (before, after), goes_on = part.states, part.goes_on
     clashing = _with_several(after[goes_on], later[goes_on])
     if _repeated(after[goes_on]) < 10:
-        part.batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: few observations repeat.")
+        is_summed = ("steps_to_next_obs",) in part.batch.entries
+        cause = "check it before MultiStep" if is_summed else "few observations repeat"
+        part.batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: {cause}.")
     if len(clashing.unique()) < 5:
         return None
     is_fresh = goes_on & (now != later)
