@@ -62,7 +62,7 @@ class Recorder(Callback):
         self.experiment, self.report = experiment, report
 
     def on_batch_collected(self, batch: TensorDictBase) -> None:
-        self.report.check(batch, None)  # the plug-in rewrites the batch for its losses
+        self.report.check([batch], None)  # the plug-in rewrites the batch for its losses
         self.report.record(with_team_return(batch))
 
     def on_train_end(self, training_td: TensorDictBase, group: str) -> None:

@@ -62,8 +62,11 @@ class Settings:
     device: str = "cpu"
 
     def __post_init__(self) -> None:
-        if self.updates < 1 or "" in self.stop:
-            raise ValueError("--updates must be at least 1, and no text of --stop may be empty.")
+        for name in ("updates", "group_size", "max_new_tokens"):
+            if (value := getattr(self, name)) < 1:
+                raise ValueError(f"--{name.replace('_', '-')} must be at least 1, found {value}.")
+        if "" in self.stop:
+            raise ValueError("No text of --stop may be empty.")
 
 
 def reward(completion: str) -> float:
@@ -130,8 +133,8 @@ def build_actor(model: Any, tokenizer: Any, settings: Settings) -> TensorDictMod
         sys.exit(
             "Stopped: --teacher has another vocabulary than --model. Choose one of its family."
         )
-    teacher = AutoModelForCausalLM.from_pretrained(settings.teacher).to(settings.device).eval()
-    distiller = Distiller(model, teacher, settings.temperature)
+    teacher = AutoModelForCausalLM.from_pretrained(settings.teacher, dtype=settings.dtype)
+    distiller = Distiller(model, teacher.to(settings.device).eval(), settings.temperature)
     return TensorDictModule(distiller, INPUTS, ["log_prob", "divergence"])
 
 

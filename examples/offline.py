@@ -92,7 +92,7 @@ def train(log: TensorDictBase, loss: Any, score: Any, settings: Settings) -> Non
     targets = None if settings.algorithm == "bc" else SoftUpdate(loss, eps=settings.polyak)
     report = Report(f"offline-{settings.algorithm}", settings)
     report.track(loss=loss, optimizer=optimizer)
-    report.check(log, loss)
+    report.check([log], loss)
     while report.frames < settings.frames:
         for _ in range(settings.updates_per_batch):
             metrics = loss(log[torch.randint(len(log), (settings.batch_size,), device=log.device)])

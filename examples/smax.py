@@ -40,6 +40,7 @@ class Settings(OnPolicySettings, OffPolicySettings):
     batch_size: int = 2048
     lr: float = 0.002
     max_grad_norm: float = 0.25
+    """PPO only."""
     features: int = 64
     """The size of the GRU's state."""
     checkpoint_every: int = 100_000

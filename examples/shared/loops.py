@@ -38,8 +38,11 @@ class LoopSettings(RunSettings):
 @dataclass(kw_only=True)
 class OnPolicySettings(LoopSettings):
     epochs: int = 4
+    """PPO only."""
     max_grad_norm: float = 0.5
+    """PPO only."""
     reward_scale: float = 1.0
+    """PPO only."""
 
 
 @dataclass(kw_only=True)
@@ -98,7 +101,7 @@ def train_on_policy(
         frames = report.frames
         batch["next", "reward"] = batch["next", "reward"] * settings.reward_scale
         batch = estimator(batch)
-        report.check(batch, loss, estimator)
+        report.check([batch], loss, estimator)
         steps = batch if keep_rows else _counted(batch)
         if not len(steps):
             continue
@@ -148,7 +151,9 @@ def train_off_policy(
         report.track(exploration=exploration)
     metrics = None
     for batch in _batches(env, actor, settings, report, **collector_options):
-        report.check(steps := prepare(batch), loss)
+        steps = prepare(batch)
+        # N-step sums hide a stale mask, which the single steps show.
+        report.check([batch, steps] if "steps_to_next_obs" in steps else [steps], loss)
         buffer.extend(_counted(steps).select(*stored, strict=False))
         if len(buffer) and report.frames >= settings.random_frames:
             for _ in range(settings.updates_per_batch):

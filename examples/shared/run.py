@@ -108,7 +108,9 @@ def _with_saved_defaults(given: Settings) -> Settings:
         if name not in PATHS + PLACE
     }
     _check_types(saved, given)
-    settings = tyro.cli(type(given), default=replace(given, **saved))
+    # --export is read again, once the flags that it needs have replaced the saved ones.
+    later = {"export": None} if hasattr(given, "export") else {}
+    settings = tyro.cli(type(given), default=replace(given, **saved | later))
     for name, value in vars(settings).items():
         # A run that is older than a flag ran with its default.
         used = saved.get(name, getattr(type(given), name, value))
@@ -201,11 +203,11 @@ class Report:
             for name, part in parts.items():
                 part.load_state_dict(self.resumed["parts"].pop(name))
 
-    def check(self, batch: TensorDictBase, *losses: Any) -> None:
+    def check(self, batches: list[TensorDictBase], *losses: Any) -> None:
         """Print what `check_masks` finds in the run's first batch, under any of these losses."""
         if not self.has_checked:
-            found = [each for loss in losses for each in check_masks(batch, loss).findings]
-            for each in dict.fromkeys(found):
+            reports = [check_masks(batch, loss) for batch in batches for loss in losses]
+            for each in dict.fromkeys(each for report in reports for each in report.findings):
                 self.bar.write(f"check_masks: {each}")
             self.has_checked = True
 

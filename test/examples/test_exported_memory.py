@@ -66,3 +66,9 @@ def test_offline(script, exported, monkeypatch):
 def test_torchrls_module_is_refused_before_training(script):
     with pytest.raises(SystemExit, match=r"^--export must be used with --impl safe"):
         script("recurrent.py --impl torchrl --export policy.pt2")
+
+
+def test_a_run_of_torchrls_module_is_exported_through_ours(script):
+    sizes = "--frames 64 --frames-per-batch 64 --batch-size 60 --envs 4"
+    script(f"recurrent.py --impl torchrl {sizes} --out run")
+    assert "maps" in script("recurrent.py --evaluate run --impl safe --export policy.pt2")[-1]

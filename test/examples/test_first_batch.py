@@ -14,7 +14,14 @@ class Late(gymnasium.Wrapper):
         return *self.env.step(action)[:4], {"action_mask": mask}
 
 
-@pytest.mark.parametrize("name", ["ppo.py", "discrete_sac.py --updates-per-batch 1"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ppo.py",
+        "discrete_sac.py --updates-per-batch 1",
+        "recurrent.py --algorithm dqn --updates-per-batch 1",
+    ],
+)
 @pytest.mark.parametrize("wrap", [Late, gymnasium.Wrapper])
 def test_a_wrong_mask_is_named_once(name, wrap, script, monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Own-v0", lambda: wrap(gymnasium.make("Taxi-v4")))
