@@ -148,9 +148,11 @@ def test_an_answer_stops_at_any_text(settings):
     assert torch.equal(grpo.roll_out(model, tokenizer, ["ab"], settings)["tokens"], whole[:, :2])
 
 
-@pytest.mark.parametrize("options", [{"updates": 0}, {"stop": ("",)}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"updates": 0}, {"group_size": 0}, {"max_new_tokens": 0}, {"stop": ("",)}], ids=str
+)
 def test_bad_settings(options):
-    with pytest.raises(ValueError, match="--updates must"):
+    with pytest.raises(ValueError, match=f"--{next(iter(options)).replace('_', '-')} "):
         grpo.Settings(**options)
 
 
