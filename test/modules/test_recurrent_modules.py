@@ -231,4 +231,6 @@ def test_selected_outputs():
     step = TensorDict(x=torch.randn(4, 3), is_init=torch.ones(4, 1).bool(), batch_size=4)
     expected = gru(step.copy())["y"]
     out = gru.select_out_keys("y")(step)
-    assert torch.equal(out["y"], expected) and ("next", "recurrent_state") not in out
+    assert torch.equal(out["y"], expected)
+    if VERSION >= 15:  # an older tensordict may keep a nested output
+        assert ("next", "recurrent_state") not in out

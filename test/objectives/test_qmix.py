@@ -5,7 +5,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
-from support import NAN, assert_same, close, results, team_q_batch, twins
+from support import NAN, VERSION, assert_same, close, results, team_q_batch, twins
 from support import build_qmix as build
 from torchrl_safe.testing import assert_no_leak
 
@@ -17,8 +17,10 @@ OPTIONS = [
     {},
     {"mixer": "vdn"},
     {"action_space": "one-hot", "loss_function": "smooth_l1"},
-    {"mixer": "vdn", "delay_value": False, "use_prioritized_weights": False},
+    {"mixer": "vdn", "delay_value": False},
 ]
+if VERSION >= 15:
+    OPTIONS.append({"use_prioritized_weights": False})
 every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
 
