@@ -42,7 +42,8 @@ def test_a_killed_run_resumes(script):
     flags = "--env CartPole-v1 --envs 4 --frames-per-batch 200 --checkpoint-every 200 --out run"
     command = [sys.executable, ppo.__file__, *flags.split(), "--frames", "1000000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not Path("run/resume.pt").exists():
+        # The later of a checkpoint's two files.
+        while process.poll() is None and not Path("run/checkpoint.pt").exists():
             time.sleep(0.02)
         process.kill()
     killed = state()
