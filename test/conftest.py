@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import hypothesis
@@ -15,6 +16,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # the default spends a twentieth of the run rescanning torch's objects
 # Deterministic algorithms need this, and cuBLAS reads it before the first test that asks for them.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # Stock's vectorised GAE is a convolution, which cuDNN would round to TF32's ten bits.

@@ -3,8 +3,7 @@
 import copy
 import importlib
 import math
-import subprocess
-import sys
+import multiprocessing
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -251,14 +250,12 @@ def team_q_batch(shape=(8,), legal=0.6, one_hot=False, agents=3):
 
 def on_two_ranks(module, folder):
     """What `run_rank(rank)` of that test module returns in each of two gloo processes."""
-    start = f"import sys; sys.path[:0] = {sys.path}; import support; support._as_rank"
-    calls = [f"{start}({module!r}, {rank}, {str(folder)!r})" for rank in (0, 1)]
-    processes = [subprocess.Popen([sys.executable, "-c", call]) for call in calls]
-    assert [process.wait() for process in processes] == [0, 0]
+    multiprocessing.set_forkserver_preload(["torchrl_safe"])  # one import serves every rank
+    torch.multiprocessing.start_processes(_as_rank, (module, folder), 2, start_method="forkserver")
     return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
 
 
-def _as_rank(module, rank, folder):
+def _as_rank(rank, module, folder):
     torch.set_num_threads(1)
     options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=120)}
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", **options)

@@ -1,5 +1,6 @@
 """Gymnasium and Level-Based Foraging as batched TorchRL environments with action masks."""
 
+import copy
 import sys
 import warnings
 from typing import Any
@@ -35,8 +36,7 @@ class GymBatch(EnvBase):
         self._declare_specs(count)
         self._set_seed(seed)
 
-    @staticmethod
-    def _make(name: str) -> gymnasium.Env:
+    def _make(self, name: str) -> gymnasium.Env:
         try:
             return gymnasium.make(name, disable_env_checker=True)
         except (gymnasium.error.Error, ModuleNotFoundError) as error:
@@ -113,8 +113,14 @@ class TaxiStarts(GymBatch):
     """One copy of Taxi for each of its start states."""
 
     def __init__(self, name: str, device: str) -> None:
-        self.starts = gymnasium.make(name).unwrapped.initial_state_distrib.nonzero()[0]
+        self.original = super()._make(name)
+        self.starts = self.original.unwrapped.initial_state_distrib.nonzero()[0]
         super().__init__(name, len(self.starts), 0, device)
+
+    def _make(self, name: str) -> gymnasium.Env:
+        """The table of transitions is slow to build and never changes, so the copies share it."""
+        table = self.original.unwrapped.P
+        return copy.deepcopy(self.original, {id(table): table})
 
     def _restart(self, index: int) -> tuple[Any, dict]:
         self.envs[index].reset()

@@ -387,7 +387,7 @@ def ranks(tmp_path_factory):
     return on_two_ranks("conformance.test_table", tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.xdist_group("two ranks")
+@pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("name", ROWS)
 def test_two_ranks(name, row, ranks):
     for key in [(name, fill, share) for fill in fills_to_try(row) for share in SHARES]:

@@ -1,5 +1,7 @@
 """The scripts check the masks of their first batch."""
 
+import sys
+
 import gymnasium
 import pytest
 
@@ -23,9 +25,11 @@ class Late(gymnasium.Wrapper):
     ],
 )
 @pytest.mark.parametrize("wrap", [Late, gymnasium.Wrapper])
-def test_a_wrong_mask_is_named_once(name, wrap, script, monkeypatch):
+def test_a_wrong_mask_is_named_once(name, wrap, script, monkeypatch, capsys):
     spec = gymnasium.envs.registration.EnvSpec("Own-v0", lambda: wrap(gymnasium.make("Taxi-v4")))
     monkeypatch.setitem(gymnasium.registry, "Own-v0", spec)
-    monkeypatch.setattr("shared.envs.greedy_return", lambda *_: 0)
-    said = [line for line in script(f"{name} {BRIEF}") if "check_masks" in line]
+    monkeypatch.setattr("shared.run.Report.save", lambda *_: sys.exit("trained"))
+    with pytest.raises(SystemExit, match=r"^trained$"):  # the evaluation would take far longer
+        script(f"{name} {BRIEF}")
+    said = [line for line in capsys.readouterr().out.splitlines() if "check_masks" in line]
     assert ["a step late" in line for line in said] == [True] * (wrap is Late)

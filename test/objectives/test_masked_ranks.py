@@ -13,7 +13,7 @@ import torchrl_safe as safe
 from continuous import build, spoiled
 from support import MASK, close, on_two_ranks
 
-pytestmark = pytest.mark.xdist_group("masked ranks")
+pytestmark = pytest.mark.xdist_group("ranks")
 SHARES = [(7, 1), (5, 0), (0, 0)]
 
 
