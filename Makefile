@@ -10,9 +10,12 @@ VERSIONS := 0.12 0.13 0.14
 COMPARISONS := test/distributions test/modules test/objectives test/conformance \
 	test/test_differential.py \
 	-k "stock or torchrl or estimators or random_cases or stored_action or static or (cell and poison)"
+# The columns of the conformance table that state the guarantee.
+GUARANTEE := test_cell and (stock_on_the_valid_rows or all_true or poison)
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
-.PHONY: demo smax smax-curves test test-benchmarl test-versions lint docs twins curves figures gpu-check
+.PHONY: demo smax smax-curves test test-benchmarl test-versions test-older lint docs
+.PHONY: twins curves figures gpu-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/nan_demo.py
@@ -30,13 +33,19 @@ test: .venv/.everything
 # The functions and the audit depend on no TorchRL version.
 test-benchmarl: .venv-benchmarl/.everything
 	$(OLD_BIN)/python -c "import torchrl_safe.benchmarl"
-	$(OLD_BIN)/python $(PYTEST) --skip-audits --ignore test/functional --ignore test/test_testing.py
+	$(OLD_BIN)/python $(PYTEST) --skip-audits --ignore test/functional --ignore test/test_testing.py $(ONLY)
 
 # The versions between those two, against their own classes.
 test-versions: $(VERSIONS:%=test-on-%)
 
 $(VERSIONS:%=test-on-%): test-on-%: .venv/torchrl-%
 	PYTHONPATH=$< $(BIN)/python -m pytest --skip-audits $(COMPARISONS)
+
+# As much of those two as fits into CI's 20 minutes.
+test-older:
+	$(MAKE) test-benchmarl test-versions \
+		ONLY='-k "benchmarl or (test_docs and multi-agent) or ($(GUARANTEE))"' \
+		COMPARISONS='test/conformance/test_table.py -k "$(GUARANTEE)"'
 
 lint: .venv/.everything
 	$(BIN)/ruff check .
