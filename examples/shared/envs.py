@@ -1,6 +1,7 @@
 """Gymnasium and Level-Based Foraging as batched TorchRL environments with action masks."""
 
 import copy
+import functools
 import sys
 import warnings
 from typing import Any
@@ -36,7 +37,8 @@ class GymBatch(EnvBase):
         self._declare_specs(count)
         self._set_seed(seed)
 
-    def _make(self, name: str) -> gymnasium.Env:
+    @staticmethod
+    def _make(name: str) -> gymnasium.Env:
         try:
             return gymnasium.make(name, disable_env_checker=True)
         except (gymnasium.error.Error, ModuleNotFoundError) as error:
@@ -109,18 +111,23 @@ class GymBatch(EnvBase):
             env.unwrapped.np_random = stream
 
 
+@functools.cache
+def _untouched(name: str) -> gymnasium.Env:
+    return gymnasium.make(name, disable_env_checker=True)
+
+
 class TaxiStarts(GymBatch):
     """One copy of Taxi for each of its start states."""
 
     def __init__(self, name: str, device: str) -> None:
-        self.original = super()._make(name)
-        self.starts = self.original.unwrapped.initial_state_distrib.nonzero()[0]
+        self.starts = _untouched(name).unwrapped.initial_state_distrib.nonzero()[0]
         super().__init__(name, len(self.starts), 0, device)
 
-    def _make(self, name: str) -> gymnasium.Env:
+    @staticmethod
+    def _make(name: str) -> gymnasium.Env:
         """The table of transitions is slow to build and never changes, so the copies share it."""
-        table = self.original.unwrapped.P
-        return copy.deepcopy(self.original, {id(table): table})
+        table = _untouched(name).unwrapped.P
+        return copy.deepcopy(_untouched(name), {id(table): table})
 
     def _restart(self, index: int) -> tuple[Any, dict]:
         self.envs[index].reset()
