@@ -111,9 +111,7 @@ class GymBatch(EnvBase):
             env.unwrapped.np_random = stream
 
 
-@functools.cache
-def _untouched(name: str) -> gymnasium.Env:
-    return gymnasium.make(name, disable_env_checker=True)
+_untouched = functools.cache(GymBatch._make)
 
 
 class TaxiStarts(GymBatch):
