@@ -22,6 +22,9 @@ setup(
     extras_require={
         "examples": EXAMPLES,
         "export": EXPORT,
+        "gym": ["gymnasium>=1.0"],
+        "pettingzoo": ["pettingzoo>=1.25"],
+        "jaxmarl": ["gymnasium>=1.0", "jaxmarl>=0.2,<0.3"],
         "llm": ["transformers", "tqdm", "tyro"],
         "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
         "smax": [*EXAMPLES, "jaxmarl>=0.2,<0.3"],
