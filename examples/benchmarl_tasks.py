@@ -7,14 +7,14 @@ from benchmarl.environments.pettingzoo.common import PettingZooClass
 from torchrl.data import Composite
 from torchrl.envs import DoubleToFloat, EnvBase, FlattenObservation, PettingZooWrapper
 
-from shared.envs import ForagingBatch
+from shared.games import foraging_env
 
 
 class ForagingTask(TaskClass):
     """Tells BenchMARL where the foraging environment keeps its entries."""
 
     def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int, device: str) -> Any:
-        return lambda: ForagingBatch(self.name, num_envs, seed, device)
+        return lambda: foraging_env(self.name, num_envs, seed, device)
 
     def _agent_spec(self, env: EnvBase, key: str) -> Composite:
         agents = env.observation_spec_unbatched["agents"]

@@ -10,12 +10,11 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from shared.checkpoints import load_weights
-from shared.envs import GymBatch, greedy_return
+from shared.envs import NOWHERE, greedy_return, gym_env, logit_count, mask_source
 from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
-from shared.spaces import NOWHERE
 
 
 @dataclass(kw_only=True)
@@ -60,11 +59,11 @@ CARTPOLE = Settings(
 
 
 def main(settings: Settings, rl: Any) -> None:
-    env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
-    if not isinstance(env.spaces.actions, Discrete):
-        sys.exit(f"SAC needs a Q-value for each action, so use ppo.py for {env.spaces.actions}.")
-    print(f"action mask: {env.spaces.mask_source}")
-    actions = env.spaces.logits
+    env = gym_env(settings.env, settings.envs, settings.seed, settings.device)
+    if not isinstance(space := env.games[0].action_space, Discrete):
+        sys.exit(f"SAC needs a Q-value for each action, so use ppo.py for {space}.")
+    print(f"action mask: {mask_source(env)}")
+    actions = logit_count(env)
     logits = network(env, actions, settings.hidden, nn.ReLU, settings.network)
     q_values = network(env, actions, settings.hidden, nn.ReLU, settings.network)
     actor = masked_actor(logits, rl.MaskedCategorical, neg_inf=settings.neg_inf).to(settings.device)
@@ -84,9 +83,8 @@ def main(settings: Settings, rl: Any) -> None:
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
-        env.envs[0].reset()  # part of the random stream on which the stored curves were drawn
-        # The collector's random actions would ignore a mask.
-        random_frames = settings.random_frames if env.spaces.mask_source == NOWHERE else 0
+        env.games[0].reset()  # part of the random stream on which the stored curves were drawn
+        random_frames = settings.random_frames if mask_source(env) == NOWHERE else 0
         report = Report("sac", settings)
         train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
     export(actor, env, settings.export)

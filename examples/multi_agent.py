@@ -10,11 +10,13 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.envs import EnvBase
 from torchrl.modules import MLP, QMixer, QValueModule
 
 from shared.checkpoints import load_weights
-from shared.envs import ForagingBatch, mean_return
+from shared.envs import mean_return
 from shared.export import Exportable, export
+from shared.games import foraging_env
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor
 from shared.run import Report, library, parse
@@ -61,7 +63,7 @@ def share_with_agents(batch: TensorDictBase) -> TensorDictBase:
     return batch
 
 
-def qmix(net: nn.Module, env: ForagingBatch, settings: Settings, rl: Any) -> tuple[Any, Any]:
+def qmix(net: nn.Module, env: EnvBase, settings: Settings, rl: Any) -> tuple[Any, Any]:
     """The greedy policy and its loss. The mixer's state is every agent's observation."""
     observation, values, chosen, action, mask = (
         ("agents", key)
@@ -82,7 +84,7 @@ def qmix(net: nn.Module, env: ForagingBatch, settings: Settings, rl: Any) -> tup
 
 
 def main(settings: Settings, rl: Any) -> None:
-    env = ForagingBatch(settings.env, settings.envs, settings.seed, settings.device)
+    env = foraging_env(settings.env, settings.envs, settings.seed, settings.device)
     _, agents, features = env.observation_spec["agents", "observation"].shape
     actions = env.full_action_spec["agents", "action"].n
     net = MLP(features, actions, num_cells=settings.hidden, activation_class=nn.ReLU)
@@ -138,7 +140,7 @@ def main(settings: Settings, rl: Any) -> None:
             ("agents", "action"), rl.MaskedCategorical(mask.float(), mask=mask).sample()
         )
 
-    trial = ForagingBatch(settings.env, 500, 10_000, settings.device)
+    trial = foraging_env(settings.env, 500, 10_000, settings.device)
     print(f"random legal return: {mean_return(trial, play_at_random):.2f}")
     if settings.algorithm != "qmix":
         print(f"sampled return: {mean_return(trial, actor, greedy=False):.2f}")

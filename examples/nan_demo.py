@@ -5,11 +5,11 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.objectives import SoftUpdate
 
-from shared.envs import GymBatch
+from shared.envs import gym_env
 from shared.networks import masked_actor, network
 from shared.run import library
 
-env, batch = GymBatch("Taxi-v4", count=4, seed=0), None
+env, batch = gym_env("Taxi-v4", count=4, seed=0), None
 print("The same masked batch and the same weights:")
 for impl in ("torchrl", "safe"):
     rl = library(impl)

@@ -10,10 +10,11 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
 from shared.checkpoints import load_weights
-from shared.envs import GymBatch, TaxiStarts, mean_return
+from shared.envs import gym_env, logit_count, mean_return, taxi_starts
 from shared.export import Exportable, export
 from shared.networks import masked_actor, network
 from shared.run import Report, RunSettings, descend, library, parse
@@ -41,9 +42,9 @@ class Settings(RunSettings, Exportable):
     """Layer sizes. With none, the networks are tables over the states."""
 
 
-def best_actions(env: GymBatch) -> torch.Tensor:
+def best_actions(env: EnvBase) -> torch.Tensor:
     """The shortest route from each state, by value iteration on Taxi's rules."""
-    rules = env.envs[0].unwrapped.P
+    rules = env.games[0].unwrapped.P
     outcomes = np.array([[each[0] for each in state.values()] for state in rules.values()])
     _, later, reward, is_end = np.moveaxis(outcomes, -1, 0)
     q = np.zeros_like(reward)
@@ -52,7 +53,7 @@ def best_actions(env: GymBatch) -> torch.Tensor:
     return torch.as_tensor(q.argmax(-1), device=env.device)
 
 
-def write_log(env: GymBatch, settings: Settings) -> TensorDictBase:
+def write_log(env: EnvBase, settings: Settings) -> TensorDictBase:
     best = best_actions(env)
 
     def behave(state: TensorDictBase) -> TensorDictBase:
@@ -66,9 +67,9 @@ def write_log(env: GymBatch, settings: Settings) -> TensorDictBase:
     return log
 
 
-def build(env: GymBatch, settings: Settings, rl: Any) -> tuple[Any, Any]:
+def build(env: EnvBase, settings: Settings, rl: Any) -> tuple[Any, Any]:
     """The policy and its loss. Each loss finds the action mask through the policy."""
-    actions, space = env.spaces.logits, {"action_space": "categorical"}
+    actions, space = logit_count(env), {"action_space": "categorical"}
 
     def net(outputs: int) -> nn.Module:
         return network(env, outputs, settings.hidden, nn.ReLU).to(settings.device)
@@ -109,9 +110,9 @@ def main(settings: Settings, rl: Any) -> None:
         sys.exit(f"--env must be Taxi, whose rules the logged policy knows; found {settings.env}.")
     if (settings.algorithm, settings.impl) == ("bc", "torchrl"):
         sys.exit("--impl torchrl cannot clone index actions. Leave it out, or pick cql or iql.")
-    env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
+    env = gym_env(settings.env, settings.envs, settings.seed, settings.device)
     policy, loss = build(env, settings, rl)
-    score = partial(mean_return, TaxiStarts(settings.env, settings.device), policy)
+    score = partial(mean_return, taxi_starts(settings.env, settings.device), policy)
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:

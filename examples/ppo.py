@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from shared.checkpoints import load_weights
-from shared.envs import GymBatch, greedy_return
+from shared.envs import greedy_return, gym_env, logit_count, mask_source
 from shared.export import Exportable, export
 from shared.loops import OnPolicySettings, train_on_policy
 from shared.networks import masked_actor, network
@@ -48,17 +48,18 @@ CARTPOLE = Settings(
 
 
 def main(settings: Settings, rl: Any) -> None:
-    env = GymBatch(settings.env, settings.envs, settings.seed, settings.device)
-    print(f"action mask: {env.spaces.mask_source}")
-    logits = network(env, env.spaces.logits, settings.hidden, nn.Tanh, settings.network)
+    env = gym_env(settings.env, settings.envs, settings.seed, settings.device)
+    print(f"action mask: {mask_source(env)}")
+    space = env.games[0].action_space
+    logits = network(env, logit_count(env), settings.hidden, nn.Tanh, settings.network)
     values = network(env, 1, settings.hidden, nn.Tanh, settings.network)
-    if isinstance(env.spaces.actions, Discrete):
+    if isinstance(space, Discrete):
         actor = masked_actor(logits, rl.MaskedCategorical)
     elif settings.impl == "safe":
-        nvec = env.spaces.actions.nvec.ravel().tolist()
+        nvec = space.nvec.ravel().tolist()
         actor = masked_actor(logits, rl.MaskedMultiCategorical, nvec=nvec)
     else:
-        sys.exit(f"--impl torchrl has no masked distribution for {env.spaces.actions}.")
+        sys.exit(f"--impl torchrl has no masked distribution for {space}.")
     actor = actor.to(settings.device)
     critic = TensorDictModule(values, ["observation"], ["state_value"]).to(settings.device)
 

@@ -12,11 +12,11 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors.utils import split_trajectories
 from torchrl.data import SliceSampler
-from torchrl.envs import Compose, InitTracker, TransformedEnv
+from torchrl.envs import InitTracker, TransformedEnv
 from torchrl.modules import set_recurrent_mode
 
 from shared.checkpoints import load_weights
-from shared.envs import GymBatch, mean_return
+from shared.envs import gym_env, logit_count, mean_return
 from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor, network
@@ -87,16 +87,16 @@ class Settings(OnPolicySettings, OffPolicySettings, Exportable):
 
 def environment(settings: Settings, count: int, seed: int, gru: Any) -> TransformedEnv:
     """It marks the start of each episode, and carries the GRU's state from step to step."""
-    env = GymBatch(settings.env, count, seed, settings.device)
-    return TransformedEnv(env, Compose(InitTracker(), gru.make_tensordict_primer()))
+    env = gym_env(settings.env, count, seed, settings.device)
+    return env.append_transform(InitTracker()).append_transform(gru.make_tensordict_primer())
 
 
 def main(settings: Settings, rl: Any) -> None:
     size = settings.features
     gru = rl.GRUModule(size, size, in_key="embedding", out_key="features")
     env = environment(settings, settings.envs, settings.seed, gru)
-    if not isinstance(env.spaces.actions, gymnasium.spaces.Discrete):
-        sys.exit(f"--env needs Discrete actions, found {env.spaces.actions}.")
+    if not isinstance(space := env.games[0].action_space, gymnasium.spaces.Discrete):
+        sys.exit(f"--env needs Discrete actions, found {space}.")
     trunk = TensorDictSequential(
         TensorDictModule(network(env, size, (size,), nn.Tanh), ["observation"], ["embedding"]),
         gru if settings.memory else TensorDictModule(nn.Tanh(), ["embedding"], ["features"]),
@@ -107,7 +107,7 @@ def main(settings: Settings, rl: Any) -> None:
         return TensorDictSequential(trunk, last).to(settings.device)
 
     if settings.algorithm == "ppo":
-        actor = masked_actor(head(env.spaces.logits, "logits"), rl.MaskedCategorical)
+        actor = masked_actor(head(logit_count(env), "logits"), rl.MaskedCategorical)
         critic = head(1, "state_value")
         # vmap, with which the estimator would evaluate both states at once, cannot run a GRU.
         gae = rl.GAE(gamma=settings.gamma, lmbda=0.9, value_network=critic, deactivate_vmap=True)
@@ -117,7 +117,7 @@ def main(settings: Settings, rl: Any) -> None:
         train = partial(train_on_policy, env, actor, estimate, prepare=pad, keep_rows=True)
     else:
         masked = {"action_mask_key": "action_mask"}
-        q_values = head(env.spaces.logits, "action_value")
+        q_values = head(logit_count(env), "action_value")
         actor = rl.QValueActor(q_values, action_space="categorical", **masked)
         loss = rl.DQNLoss(actor, action_space="categorical", double_dqn=True)
         loss.make_value_estimator(gamma=settings.gamma)

@@ -9,9 +9,9 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from shared.checkpoints import load_weights
-from shared.envs import episode_returns
+from shared.envs import episode_returns, logit_count
 from shared.export import Exportable, export
-from shared.games import SEATS, BoardGames
+from shared.games import board_games
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor, network
 from shared.run import Report, library, parse
@@ -44,12 +44,9 @@ SAC = Settings(algorithm="sac", frames=200_000, batch_size=256, lr=2e-3, polyak=
 
 def by_seat(batch: TensorDictBase) -> TensorDictBase:
     """From `[game, time]` moves to each seat's own transitions, `[seat, game, time]`."""
-    views = [batch.copy() for _ in range(SEATS)]
-    for seat, view in enumerate(views):
-        view["turn"] = batch["turn"][..., seat]
-        view["next", "turn"] = batch["next", "turn"][..., seat]
-        view["next", "reward"] = batch["next", "payoff"][..., seat, None]
-    return own_turns(torch.stack(views), "turn")
+    turns = own_turns(batch, ("player", "turn")).transpose(0, 1)
+    turns["next", "reward"] = turns["next", "player", "reward"]
+    return turns.exclude("player", ("next", "player"))
 
 
 def against_random(settings: Settings, actor: Any, seat: int) -> torch.Tensor:
@@ -58,16 +55,17 @@ def against_random(settings: Settings, actor: Any, seat: int) -> torch.Tensor:
     def play(state: TensorDictBase) -> TensorDictBase:
         at_random = torch.rand(state["action_mask"].shape, device=settings.device)
         at_random = at_random.where(state["action_mask"], -1).argmax(-1)
-        return state.set("action", actor(state)["action"].where(state["turn"][:, seat], at_random))
+        is_own_turn = state["player", "turn"][:, seat]
+        return state.set("action", actor(state)["action"].where(is_own_turn, at_random))
 
     torch.manual_seed(10_000 + seat)
-    games = BoardGames(settings.env, settings.games, 0, settings.device)
+    games = board_games(settings.env, settings.games, 0, settings.device)
     return episode_returns(games, play) * (1 if seat == 0 else -1)
 
 
 def main(settings: Settings, rl: Any) -> None:
-    env = BoardGames(settings.env, settings.envs, settings.seed, settings.device)
-    actions = env.spaces.logits
+    env = board_games(settings.env, settings.envs, settings.seed, settings.device)
+    actions = logit_count(env)
     logits = network(env, actions, settings.hidden, nn.ReLU)
     actor = masked_actor(logits, rl.MaskedCategorical).to(settings.device)
 

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import SliceSampler
-from torchrl.envs import Compose, InitTracker, TransformedEnv
+from torchrl.envs import InitTracker, TransformedEnv
 from torchrl.modules import QMixer
 
 import torchrl_safe as rl
@@ -18,9 +18,9 @@ from shared.checkpoints import load_weights
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor
 from shared.run import Report, parse
-from shared.teams import TeamEnv, make_game, win_rate
+from shared.teams import team_env, win_rate
 
-OBSERVATION, LEGAL, ALIVE = (("agents", key) for key in ("observation", "action_mask", "alive"))
+OBSERVATION, LEGAL, ALIVE = (("agents", key) for key in ("observation", "action_mask", "mask"))
 EMBEDDING, FEATURES, ACTION = (("agents", key) for key in ("embedding", "features", "action"))
 MEMORY = ("agents", "recurrent_state")
 
@@ -72,7 +72,9 @@ def layer(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
     return linear
 
 
-def agent_network(env: TeamEnv, gru: rl.GRUModule, size: int, output: Any) -> TensorDictSequential:
+def agent_network(
+    env: TransformedEnv, gru: rl.GRUModule, size: int, output: Any
+) -> TensorDictSequential:
     """A number for each action. The agents share the weights, and each has a memory of its own."""
     inputs, actions = (env.observation_spec[key].shape[-1] for key in (OBSERVATION, LEGAL))
     embed = nn.Sequential(layer(inputs, size), nn.ReLU())
@@ -85,7 +87,7 @@ def agent_network(env: TeamEnv, gru: rl.GRUModule, size: int, output: Any) -> Te
     )
 
 
-def critic(env: TeamEnv, is_central: bool) -> TensorDictModule:
+def critic(env: TransformedEnv, is_central: bool) -> TensorDictModule:
     """Each agent's value: from the world's state for MAPPO, and from its own view for IPPO."""
     spec, key = env.observation_spec, "state" if is_central else OBSERVATION
     net = nn.Sequential(layer(spec[key].shape[-1], 128), nn.ReLU(), layer(128, 128), nn.ReLU())
@@ -100,7 +102,7 @@ def mark_deaths(batch: TensorDictBase) -> TensorDictBase:
     """Give each agent the team's end flags, and end its data where it dies."""
     step, agents = batch["next"], batch["next", "agents"]
     for flag in ("done", "terminated"):
-        agents[flag] = (step[flag] | ~agents["alive"]).unsqueeze(-1)
+        agents[flag] = (step[flag] | ~agents["mask"]).unsqueeze(-1)
     return batch
 
 
@@ -178,13 +180,12 @@ def qmix(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[An
 
 
 def main(settings: Settings) -> None:
-    game = make_game(settings.env, settings.envs)
-    team = TeamEnv(game, settings.envs, settings.seed, settings.device)
+    env = team_env(settings.env, settings.envs, settings.seed, settings.device)
     size = settings.features
     gru = rl.GRUModule(
         size, size, in_keys=[EMBEDDING, MEMORY, "is_init"], out_keys=[FEATURES, ("next", *MEMORY)]
     )
-    env = TransformedEnv(team, Compose(InitTracker(), gru.make_tensordict_primer()))
+    env = env.append_transform(InitTracker()).append_transform(gru.make_tensordict_primer())
     actor, loss, train = (qmix if settings.algorithm == "qmix" else ppo)(env, gru, settings)
 
     if settings.evaluate:

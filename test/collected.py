@@ -27,7 +27,7 @@ from torchrl.data import (
 from torchrl.envs import GymWrapper, MarlGroupMapType, PettingZooWrapper, default_info_dict_reader
 
 import torchrl_safe as safe
-from shared.envs import ForagingBatch
+from shared.games import foraging_env
 from support import masked_actor, reads, sampler
 
 TRAJECTORY, ALIVE = ("collector", "traj_ids"), ("agents", "mask")
@@ -90,7 +90,7 @@ def frozen_lake(seed=0):
 
 @functools.cache
 def foraging(seed=0, name="Foraging-5x5-2p-1f-v3"):
-    return collect(ForagingBatch(name, 8, seed), legal_moves(("agents",)), 800, seed)
+    return collect(foraging_env(name, 8, seed), legal_moves(("agents",)), 800, seed)
 
 
 def near_sighted_foraging(seed=0):

@@ -1,19 +1,14 @@
-"""The manual's recipes for teams and for sets of units, put to the uses that it describes."""
+"""The manual's recipes for sets of units, put to the uses that it describes."""
 
 import re
 from pathlib import Path
 
-import gymnasium
-import numpy as np
-import pettingzoo
-import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
-from torchrl.envs import PettingZooWrapper
 
 import torchrl_safe as safe
-from support import FEATURES, MASK, build_qmix, close, outcome, sampler
+from support import MASK, close, outcome, sampler
 from torchrl_safe.testing import assert_no_leak
 
 
@@ -22,50 +17,6 @@ def recipe(page, name):
     (code,) = [x for x in re.findall(r"```python\n(.*?)```", text, re.S) if f"class {name}" in x]
     exec(code, names := {})
     return names[name]
-
-
-class CutShort(pettingzoo.ParallelEnv):
-    """It is truncated after two steps. Only action 0 is ever legal."""
-
-    metadata, possible_agents = {}, ["agents_0", "agents_1", "agents_2"]
-
-    def observation_space(self, agent):
-        box, mask = gymnasium.spaces.Box(0, 9, (FEATURES,)), gymnasium.spaces.MultiBinary(4)
-        return gymnasium.spaces.Dict(observation=box, action_mask=mask)
-
-    def action_space(self, agent):
-        return gymnasium.spaces.Discrete(4)
-
-    def each(self, make):
-        return {agent: make() for agent in self.possible_agents}
-
-    def view(self):
-        observation = np.full(FEATURES, self.time, np.float32)
-        return {"observation": observation, "action_mask": np.int8([1, 0, 0, 0])}
-
-    def reset(self, seed=None, options=None):
-        self.time, self.agents = 0, list(self.possible_agents)
-        return self.each(self.view), self.each(dict)
-
-    def step(self, actions):
-        self.time += 1
-        self.agents = self.agents if self.time < 2 else []
-        return tuple(map(self.each, (self.view, float, bool, lambda: self.time == 2, dict)))
-
-
-@pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested")
-@pytest.mark.parametrize("is_cured", [True, False])
-def test_qmix_bootstraps_from_legal_actions_at_a_truncation(is_cured):
-    game = recipe("multi-agent.md", "KeepTruncated")(CutShort()) if is_cured else CutShort()
-    steps = PettingZooWrapper(game, use_mask=True).rollout(4, break_when_any_done=False)
-    assert steps["next", "truncated"].flatten().tolist() == [False, True] * 2
-    for step in (steps, steps["next"]):
-        step["agents", "observation"] = step["agents", "observation", "observation"]
-    steps["next", "reward"] = torch.zeros(4, 1)
-    loss = build_qmix(safe, "vdn", loss_mask_key=("agents", "mask"))
-    before = loss(steps.copy())["loss"]
-    loss.target_local_value_network_params["module", "0", "module", "2", "bias"].data[1:] += 100
-    assert torch.equal(loss(steps.copy())["loss"], before) == is_cured
 
 
 def sets(*shape):

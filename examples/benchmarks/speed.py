@@ -11,6 +11,7 @@ import tyro
 
 from common.machine import hardware
 from races.distributions import distribution_races
+from races.environments import environment_races
 from races.estimators import estimator_races
 from races.grpo import grpo_races, run_grpo_memory
 from races.head import head_races
@@ -28,6 +29,7 @@ SOURCES = {
     "skip": skipping_races,
     "recurrent": recurrent_races,
     "estimator": estimator_races,
+    "environment": environment_races,
     "tokens": token_races,
     "head": head_races,
     "grpo": grpo_races,

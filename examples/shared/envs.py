@@ -1,178 +1,133 @@
-"""Gymnasium and Level-Based Foraging as batched TorchRL environments with action masks."""
+"""The examples' Gymnasium environments, and how a policy is scored."""
 
 import copy
 import functools
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Unbounded
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from gymnasium import spaces
+from torchrl.envs import EnvBase, ExplorationType, RewardSum, TransformedEnv, set_exploration_type
 
-from .spaces import Spaces
+from torchrl_safe.envs import GymBatch
 
 LONGEST_EPISODE = 10_000
+NOWHERE = "none found, so every action counts as legal"
 
 
-class GymBatch(EnvBase):
-    """Copies of one Gymnasium environment, stepped in a loop.
+class Flat(gymnasium.Wrapper):
+    """A game as the examples' networks take it: a vector or an index, and always a mask."""
 
-    Nothing resets by itself. So at an episode's end "next" holds the last state with its own mask,
-    not the mask of the new episode, as it would under a vector environment's auto-reset.
-    """
+    def __init__(self, game: gymnasium.Env) -> None:
+        super().__init__(game)
+        seen, actions = game.observation_space, game.action_space
+        if not isinstance(actions, (spaces.Discrete, spaces.MultiDiscrete)):
+            sys.exit(f"--env needs Discrete or MultiDiscrete actions, found {actions}.")
+        if not seen.is_np_flattenable:
+            sys.exit(f"--env needs observations of a fixed size, found {seen}.")
+        self.is_index = isinstance(seen, spaces.Discrete)
+        flat = seen if self.is_index else spaces.Box(-np.inf, np.inf, (spaces.flatdim(seen),))
+        mask = spaces.MultiBinary(int(spaces.flatdim(actions)))
+        self.observation_space = spaces.Dict(observation=flat, action_mask=mask)
+        self.has_method = game.has_wrapper_attr("action_masks")
 
-    def __init__(self, name: str, count: int, seed: int, device: str = "cpu") -> None:
-        super().__init__(batch_size=(count,), device=device)
-        self.envs = [self._make(name) for _ in range(count)]
-        self.returns = torch.zeros(count, 1)
-        self.views: list[tuple[Any, Any]] = [(None, None)] * count
-        self.done_spec = Composite(
-            {key: Binary(1, (count, 1), dtype=torch.bool) for key in ("terminated", "truncated")},
-            shape=(count,),
-        )
-        self._declare_specs(count)
-        self._set_seed(seed)
+    def action_masks(self) -> Any:
+        if self.has_method:
+            return self.env.get_wrapper_attr("action_masks")()
+        return np.ones(self.observation_space["action_mask"].shape, bool)
 
-    @staticmethod
-    def _make(name: str) -> gymnasium.Env:
-        try:
-            return gymnasium.make(name, disable_env_checker=True)
-        except (gymnasium.error.Error, ModuleNotFoundError) as error:
-            sys.exit(f"--env {name}: {error}")
+    def reset(self, **_: Any) -> tuple[dict, dict]:
+        observation, info = self.env.reset()
+        self.has_info_mask = "action_mask" in info
+        return self._flat(observation), info
 
-    def _declare_specs(self, count: int) -> None:
-        self.spaces = Spaces(self.envs[0])
-        states, choices, logits = self.spaces.observations, self.spaces.actions, self.spaces.logits
-        self.observation_spec = Composite(
-            observation=Categorical(int(states.n), (count,))
-            if isinstance(states, gymnasium.spaces.Discrete)
-            else Unbounded((count, int(gymnasium.spaces.flatdim(states)))),
-            action_mask=Binary(logits, (count, logits), dtype=torch.bool),
-            episode_return=Unbounded((count, 1)),
-            shape=(count,),
-        )
-        self.action_spec = (
-            Categorical(logits, (count,))
-            if isinstance(choices, gymnasium.spaces.Discrete)
-            else MultiCategorical(choices.nvec.ravel().tolist()).expand(count, choices.nvec.size)
-        )
-        self.reward_spec = Unbounded((count, 1))
+    def step(self, action: Any) -> tuple:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if ("action_mask" in info) != self.has_info_mask and not terminated:
+            warnings.warn('info["action_mask"] is given at some steps only.', stacklevel=1)
+        return self._flat(observation), np.sum(reward), terminated, truncated, info
 
-    def _view(
-        self, env: gymnasium.Env, observation: Any, info: dict, is_terminal: bool = False
-    ) -> tuple[Any, Any]:
-        mask = self.spaces.mask(env, observation, info, is_terminal)
-        return self.spaces.observation(observation), mask
+    def _flat(self, observation: Any) -> dict:
+        mask = observation.get("action_mask") if isinstance(observation, dict) else None
+        if not self.is_index:
+            observation = spaces.flatten(self.env.observation_space, observation)
+        return {"observation": observation, "action_mask": mask}
 
-    def _act(self, env: gymnasium.Env, action: Any) -> tuple:
-        return env.step(self.spaces.action(action))
 
-    def _observations(self) -> TensorDictBase:
-        observations, masks = zip(*self.views, strict=True)
-        observation = torch.as_tensor(np.array(observations))
-        if observation.is_floating_point():
-            observation = observation.to(torch.get_default_dtype())
-        entries = {"observation": observation, "action_mask": np.array(masks, bool)}
-        return TensorDict(entries, self.batch_size, device=self.device)
-
-    def _restart(self, index: int) -> tuple[Any, dict]:
-        return self.envs[index].reset()
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        wanted = None if tensordict is None else tensordict.get("_reset", None)
-        for index, env in enumerate(self.envs):
-            if wanted is None or wanted[index]:
-                self.views[index] = self._view(env, *self._restart(index))
-                self.returns[index] = 0
-        return self._observations().set("episode_return", self.returns.clone())
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = tensordict.get(self.action_key).tolist()
-        steps = list(map(self._act, self.envs, actions))
-        observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
-        self.views = list(map(self._view, self.envs, observations, infos, terminated))
-        reward = (
-            torch.tensor(rewards, dtype=self.returns.dtype).reshape(len(steps), -1).sum(-1, True)
-        )
-        self.returns += reward
-        ends = torch.tensor(np.array([terminated, truncated], bool)).unsqueeze(-1)
-        out = self._observations().set("episode_return", self.returns.clone())
-        return out.update(
-            {"reward": reward, "terminated": ends[0], "truncated": ends[1], "done": ends.any(0)}
-        )
+class Streams:
+    """Gives each game the stream on which the stored curves were drawn. Its resets take no seed."""
 
     def _set_seed(self, seed: int | None) -> None:
-        streams = np.random.default_rng(seed).spawn(len(self.envs))
-        for env, stream in zip(self.envs, streams, strict=True):
-            env.unwrapped.np_random = stream
+        super()._set_seed(seed)
+        streams = np.random.default_rng(seed).spawn(len(self.games))
+        for game, stream in zip(self.games, streams, strict=True):
+            game.env.np_random = stream
 
 
-_untouched = functools.cache(GymBatch._make)
+class _Games(Streams, GymBatch):
+    def rand_action(self, tensordict: Any = None) -> Any:
+        """Without a mask, the stored curves drew their warm-up from torch's stream."""
+        draw = EnvBase.rand_action if mask_source(self) == NOWHERE else GymBatch.rand_action
+        return draw(self, tensordict)
 
 
-class TaxiStarts(GymBatch):
+def with_returns(env: EnvBase) -> TransformedEnv:
+    return TransformedEnv(env, RewardSum(["reward"], ["episode_return"], ["_reset"]))
+
+
+def make_game(name: str) -> gymnasium.Env:
+    try:
+        return gymnasium.make(name, disable_env_checker=True)
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        sys.exit(f"--env {name}: {error}")
+
+
+def gym_env(
+    name: str, count: int, seed: int, device: str = "cpu", make: Callable = make_game
+) -> TransformedEnv:
+    try:
+        return with_returns(_Games(lambda: Flat(make(name)), count, seed=seed, device=device))
+    except ValueError as error:
+        sys.exit(f"--env {name}: {error}")
+
+
+def mask_source(env: EnvBase) -> str:
+    is_made_up = env.mask_source == "action_masks()" and not env.games[0].has_method
+    return NOWHERE if is_made_up else env.mask_source
+
+
+def logit_count(env: EnvBase) -> int:
+    return env.observation_spec["action_mask"].shape[-1]
+
+
+class TaxiStart(gymnasium.Wrapper):
+    def __init__(self, taxi: gymnasium.Env, start: int) -> None:
+        # The table of transitions is slow to build and never changes, so the copies share it.
+        super().__init__(copy.deepcopy(taxi, {id(taxi.unwrapped.P): taxi.unwrapped.P}))
+        self.start = start
+
+    def reset(self, **options: Any) -> tuple[int, dict]:
+        self.env.reset(**options)
+        self.unwrapped.s = self.start
+        return self.start, {"action_mask": self.unwrapped.action_mask(self.start)}
+
+
+_untouched = functools.cache(make_game)
+
+
+def taxi_starts(name: str, device: str) -> TransformedEnv:
     """One copy of Taxi for each of its start states."""
-
-    def __init__(self, name: str, device: str) -> None:
-        self.starts = _untouched(name).unwrapped.initial_state_distrib.nonzero()[0]
-        super().__init__(name, len(self.starts), 0, device)
-
-    @staticmethod
-    def _make(name: str) -> gymnasium.Env:
-        """The table of transitions is slow to build and never changes, so the copies share it."""
-        table = _untouched(name).unwrapped.P
-        return copy.deepcopy(_untouched(name), {id(table): table})
-
-    def _restart(self, index: int) -> tuple[Any, dict]:
-        self.envs[index].reset()
-        taxi = self.envs[index].unwrapped
-        taxi.s = int(self.starts[index])
-        return taxi.s, {"action_mask": taxi.action_mask(taxi.s)}
-
-
-class ForagingBatch(GymBatch):
-    """Level-Based Foraging, with per-agent entries under "agents" and one reward for the team."""
-
-    def __init__(self, name: str, count: int, seed: int, device: str = "cpu") -> None:
-        super().__init__(f"lbforaging:{name}", count, seed, device)
-
-    def _declare_specs(self, count: int) -> None:
-        spaces, actions = self.envs[0].observation_space, int(self.envs[0].action_space[0].n)
-        shape = (count, len(spaces))
-        agents = Composite(
-            observation=Unbounded((*shape, *spaces[0].shape)),
-            action_mask=Binary(actions, (*shape, actions), dtype=torch.bool),
-            shape=shape,
-        )
-        self.observation_spec = Composite(
-            agents=agents, episode_return=Unbounded((count, 1)), shape=(count,)
-        )
-        self.action_spec = Composite(
-            agents=Composite(action=Categorical(actions, shape), shape=shape), shape=(count,)
-        )
-        self.reward_spec = Unbounded((count, 1))
-
-    def _act(self, env: gymnasium.Env, action: Any) -> tuple:
-        return env.step(action)
-
-    def _view(self, env: gymnasium.Env, observation: Any, *_: Any) -> tuple[Any, Any]:
-        joint = np.array([[a.value for a in each] for each in env.unwrapped.get_valid_actions()])
-        mask = np.zeros((len(observation), env.action_space[0].n), bool)
-        mask[np.arange(len(observation)), joint] = True
-        return np.array(observation) / 2 - 1, mask  # coordinates and levels, roughly centred
-
-    def _observations(self) -> TensorDictBase:
-        agents = super()._observations()
-        agents.batch_size = agents["action_mask"].shape[:2]
-        return TensorDict({"agents": agents}, self.batch_size, device=self.device)
+    taxi = _untouched(name)
+    starts = taxi.unwrapped.initial_state_distrib.nonzero()[0].tolist()
+    return gym_env(name, len(starts), 0, device, lambda _: TaxiStart(taxi, starts.pop(0)))
 
 
 @torch.no_grad()
-def episode_returns(env: GymBatch, policy: Any, *, greedy: bool = True) -> torch.Tensor:
+def episode_returns(env: EnvBase, policy: Any, *, greedy: bool = True) -> torch.Tensor:
     """Play one episode in each copy of the environment."""
     returns = torch.zeros(env.batch_size, device=env.device)
     is_over = torch.zeros_like(returns, dtype=torch.bool)
@@ -188,12 +143,12 @@ def episode_returns(env: GymBatch, policy: Any, *, greedy: bool = True) -> torch
     return returns
 
 
-def mean_return(env: GymBatch, policy: Any, *, greedy: bool = True) -> float:
+def mean_return(env: EnvBase, policy: Any, *, greedy: bool = True) -> float:
     return episode_returns(env, policy, greedy=greedy).mean().item()
 
 
 def greedy_return(name: str, policy: Any, device: str) -> float:
     """Over all start states on Taxi, and over 20 episodes elsewhere."""
     is_taxi = name.startswith("Taxi-v")
-    env = TaxiStarts(name, device) if is_taxi else GymBatch(name, 20, 10_000, device)
+    env = taxi_starts(name, device) if is_taxi else gym_env(name, 20, 10_000, device)
     return mean_return(env, policy)

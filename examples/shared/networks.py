@@ -40,7 +40,8 @@ def _own_network(name: str, env: EnvBase, outputs: int) -> nn.Module:
         sys.exit(f"--network takes module:function, with the module on PYTHONPATH: {error}")
     if not callable(build):
         sys.exit(f"--network takes module:function, but {name} is a {type(build).__name__}.")
-    flat, space = env.observation_spec_unbatched["observation"].to("cpu"), env.spaces.observations
+    flat = env.observation_spec_unbatched["observation"].to("cpu")
+    space = env.games[0].env.observation_space
     is_image = isinstance(space, Box) and len(space.shape) > 1  # which the environment flattens
     net = build(Unbounded(space.shape) if is_image else flat, outputs)
     if not isinstance(net, nn.Module):

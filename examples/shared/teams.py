@@ -1,86 +1,21 @@
-"""Games in which a team shares its reward and its members die, as batched TorchRL environments."""
+"""Games in which a team shares its reward and its members die."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Binary, Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import EnvBase, ExplorationType, Transform, TransformedEnv, set_exploration_type
+
+from torchrl_safe.envs import JaxMARLBatch, PettingZooBatch
 
 
-class View(NamedTuple):
-    """What there is to see in each copy of a game."""
-
-    observation: Tensor  # [copies, agents, features]
-    action_mask: Tensor  # [copies, agents, actions]
-    alive: Tensor  # [copies, agents]
-    state: Tensor  # [copies, features], for a critic or a mixer
-
-
-class Outcome(NamedTuple):
-    """What a step brought the team, in each copy of a game."""
-
-    reward: Tensor
-    won: Tensor
-    terminated: Tensor
-    truncated: Tensor
-
-
-class TeamEnv(EnvBase):
-    """The agents' entries lie under "agents". The reward and the end flags are the team's.
-
-    `game` has the methods of `Sacrifice`.
-    """
-
-    def __init__(self, game: Any, count: int, seed: int, device: str = "cpu") -> None:
-        super().__init__(batch_size=(count,), device=device)
-        self.game = game
-        self._set_seed(seed)
-        view = game.view()
-        team, actions = view.alive.shape, view.action_mask.shape[-1]
-        flag = Binary(1, (count, 1), dtype=torch.bool)
-        agents = Composite(
-            observation=Unbounded(view.observation.shape),
-            action_mask=Binary(actions, (*team, actions), dtype=torch.bool),
-            alive=Categorical(2, team, dtype=torch.bool),
-            shape=team,
-        )
-        self.observation_spec = Composite(
-            agents=agents,
-            state=Unbounded(view.state.shape),
-            won=Unbounded((count, 1)),
-            shape=(count,),
-        )
-        self.action_spec = Composite(
-            agents=Composite(action=Categorical(actions, team), shape=team), shape=(count,)
-        )
-        self.reward_spec = Unbounded((count, 1))
-        self.done_spec = Composite(terminated=flag, truncated=flag.clone(), shape=(count,))
-
-    def _observe(self, **more: Tensor) -> TensorDictBase:
-        own = self.game.view()._asdict()
-        entries = {"state": own.pop("state"), "agents": TensorDict(own, own["alive"].shape)}
-        entries |= {key: x.unsqueeze(-1) for key, x in more.items()}
-        return TensorDict(entries, self.batch_size, device=self.device)
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        everywhere = torch.ones(*self.batch_size, 1, dtype=torch.bool)
-        wanted = everywhere if tensordict is None else tensordict.get("_reset", everywhere)
-        self.game.restart(wanted.squeeze(-1).cpu())
-        return self._observe(won=torch.zeros(self.batch_size))
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        reward, won, terminated, truncated = self.game.play(tensordict["agents", "action"].cpu())
-        ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
-        return self._observe(reward=reward, won=won.float(), **ends)
-
-    def _set_seed(self, seed: int | None) -> None:
-        self.game.seed(seed)
-
-
-class Sacrifice:
+class Sacrifice(ParallelEnv):
     """A game of two steps that two agents win only if one gives itself up.
 
     One of them, drawn at random, may do so in the first step. The other may then strike, which
@@ -89,45 +24,88 @@ class Sacrifice:
 
     WAIT, GIVE_UP, STRIKE = range(3)
 
-    def __init__(self, count: int) -> None:
-        self.generator = torch.Generator()
-        self.is_late = torch.zeros(count, 1, dtype=torch.bool)
-        self.is_chosen = torch.zeros(count, 2, dtype=torch.bool)
-        self.alive = torch.ones(count, 2, dtype=torch.bool)
+    def __init__(self) -> None:
+        self.metadata, self.possible_agents = {"name": "sacrifice"}, ["agents_0", "agents_1"]
+        self.state_space = spaces.MultiBinary(6)
 
-    def seed(self, seed: int) -> None:
-        self.generator.manual_seed(seed)
+    def observation_space(self, agent: str) -> spaces.Space:
+        return spaces.MultiBinary(3)
 
-    def restart(self, wanted: Tensor) -> None:
-        wanted = wanted.unsqueeze(-1)
-        chosen = torch.randint(2, wanted.shape, generator=self.generator) == torch.arange(2)
-        self.is_chosen = chosen.where(wanted, self.is_chosen)
-        self.is_late, self.alive = self.is_late & ~wanted, self.alive | wanted
+    def action_space(self, agent: str) -> spaces.Space:
+        return spaces.Discrete(3)
 
-    def play(self, action: Tensor) -> Outcome:
-        is_over, won = self.is_late.squeeze(-1), (self.alive & (action == self.STRIKE)).any(-1)
-        self.is_late = torch.ones_like(self.is_late)
-        self.alive = self.alive & (action != self.GIVE_UP)
-        return Outcome(torch.where(won, 1, 0.2 * is_over), won, is_over, torch.zeros_like(won))
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+        self.agents, self.is_late = self.possible_agents, False
+        self.chosen = self.agents[np.random.default_rng(seed).integers(2)]
+        return self._view()
 
-    def view(self) -> View:
-        is_alone = self.alive & ~self.alive.flip(-1)
-        legal = torch.stack([self.alive, self.alive & self.is_chosen & ~self.is_late, is_alone], -1)
-        seen = torch.stack([self.is_late.expand(-1, 2), self.is_chosen, is_alone], -1).float()
-        return View(seen, legal, self.alive, seen.flatten(1))
+    def step(self, actions: dict) -> tuple[dict, ...]:
+        is_over, self.is_late = self.is_late, True
+        reward = 1.0 if self.STRIKE in actions.values() else 0.2 * is_over
+        ends = {agent: is_over or action == self.GIVE_UP for agent, action in actions.items()}
+        self.agents = [agent for agent in actions if not ends[agent]]
+        observations, infos = self._view()
+        return observations, dict.fromkeys(actions, reward), ends, {}, infos
+
+    def state(self) -> np.ndarray:
+        return np.ravel([self._sees(agent) for agent in self.possible_agents])
+
+    def _sees(self, agent: str) -> list[bool]:
+        return [self.is_late, agent == self.chosen, self.agents == [agent]]
+
+    def _view(self) -> tuple[dict, dict]:
+        seen = {agent: self._sees(agent) for agent in self.agents}
+        return seen, {
+            agent: {"action_mask": [True, is_chosen and not is_late, is_alone]}
+            for agent, (is_late, is_chosen, is_alone) in seen.items()
+        }
 
 
-def make_game(scenario: str, count: int) -> Any:
+class Won(Transform):
+    """Marks the step that pays 1, as SMAX marks a win."""
+
+    def _call(self, state: TensorDictBase) -> TensorDictBase:
+        return state.set("won", state["reward"].floor())
+
+    def _reset(self, before: TensorDictBase, state: TensorDictBase) -> TensorDictBase:
+        return state.set("won", torch.zeros(*state.shape, 1))
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        return spec.set("won", Unbounded((*spec.shape, 1), device=spec.device))
+
+
+class UnitsOnly(Transform):
+    """Drops the end of SMAX's state: each unit's side, which is fixed, and its type once more."""
+
+    def __init__(self, units: int) -> None:
+        super().__init__(["state"], ["state"])
+        self.dropped = 2 * units
+
+    def _apply_transform(self, state: Tensor) -> Tensor:
+        return state[..., : -self.dropped]
+
+    def _reset(self, before: TensorDictBase, state: TensorDictBase) -> TensorDictBase:
+        return self._call(state)
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        return spec.set("state", self._apply_transform(spec["state"]))
+
+
+def team_env(scenario: str, count: int, seed: int, device: str = "cpu") -> TransformedEnv:
     if scenario == "sacrifice":
-        return Sacrifice(count)
+        team = PettingZooBatch(Sacrifice, count, team_reward="mean", seed=seed, device=device)
+        return TransformedEnv(team, Won())
     try:
-        from .battles import Battles  # only these need JAX
+        from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO as MAPS
     except ModuleNotFoundError as error:
         sys.exit(
             f"--scenario {scenario} needs JaxMARL ({error}). Run `make smax`, or install it with "
             '`pip install ".[smax]"`. --scenario sacrifice needs neither.'
         )
-    return Battles(scenario, count)
+    if scenario not in MAPS:
+        sys.exit(f"--scenario must be one of {', '.join(MAPS)}, sacrifice; found {scenario}.")
+    battles = JaxMARLBatch(scenario, count, seed=seed, device=device)
+    return TransformedEnv(battles, UnitsOnly(len(battles.game.all_agents)))
 
 
 @torch.no_grad()

@@ -276,7 +276,13 @@ def test_no_value_is_read_and_the_operations_do_not_grow_with_time():
         (lambda d: d, {"reward_key": "score"}, KeyError, "reward_key="),
         (lambda d: d, {"terminated_key": "over"}, KeyError, "terminated_key="),
         (lambda d: d.set("turn", {}), {}, TypeError, "`turn_key` must name a tensor"),
-        (lambda d: d.set("turn", torch.ones(2, 3)), {}, ValueError, "call own_turns on each seat"),
+        (
+            lambda d: d.set("turn", torch.ones(2, 3)),
+            {},
+            ValueError,
+            "batch size includes the seats",
+        ),
+        (lambda d: d.set("turn", torch.tensor([0, 2])), {}, RuntimeError, "0 and 1 alone"),
         (lambda d: d.set("turn", torch.tensor([0, -INF])), {}, RuntimeError, "negative"),
     ],
 )
@@ -344,11 +350,12 @@ def test_pettingzoo_with_a_policy_for_each_seat(layout, float64):
 def test_pettingzoo_with_one_policy_for_all_seats(float64):
     group = "players"
     data = collect(tic_tac_toe(group_map={group: SEATS}), player(safe, group))
-    with pytest.raises(ValueError, match="call own_turns on each seat") as refusal:
-        own_turns(data, (group, "mask"), reward_key=(group, "reward"))
-    recipe = str(refusal.value).partition("on each seat: ")[2].rstrip(".")
-    seats = [eval(recipe, {"data": data, "group": group, "seat": seat}) for seat in range(2)]
+    seats = [data.copy() for _ in SEATS]
+    for seat, view in enumerate(seats):
+        view[group], view["next", group] = data[group][:, seat], data["next", group][:, seat]
     assert_trains_as_stock(torch.stack(seats), group)
+    keys = {f"{name}_key": (group, name) for name in ("reward", "done", "terminated")}
+    assert_equal(*(own_turns(x, (group, "mask"), **keys) for x in (data, torch.stack(seats))))
 
 
 def test_no_text_of_an_off_turn_step_is_left():

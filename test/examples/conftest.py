@@ -25,12 +25,12 @@ def script(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def few_foraging_games(monkeypatch):
     """The 500 games of each evaluation would take longer than all the rest."""
-    batch = pytest.importorskip("shared.envs").ForagingBatch
+    batch = pytest.importorskip("shared.games").foraging_env
 
     def limit(most):
         def make(name, count, *rest):
             return batch(name, min(count, most), *rest)
 
-        monkeypatch.setattr("shared.envs.ForagingBatch", make)
+        monkeypatch.setattr("shared.games.foraging_env", make)
 
     return limit

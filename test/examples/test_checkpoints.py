@@ -16,7 +16,7 @@ from torchrl.modules import EGreedyModule
 import ppo
 import torchrl_safe as safe
 from shared import checkpoints
-from shared.envs import GymBatch
+from shared.envs import gym_env
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
 from shared.run import Report
@@ -108,7 +108,7 @@ def test_a_checkpoint_of_the_released_version_evaluates(name, folder, expected, 
 
 def test_checkpoint_pt_is_still_the_losss_state_dict(script):
     script(PPO)
-    env = GymBatch("CartPole-v1", 1, seed=0)
+    env = gym_env("CartPole-v1", 1, seed=0)
     actor = masked_actor(network(env, 2, (8,), torch.nn.Tanh), safe.MaskedCategorical)
     critic = TensorDictModule(
         network(env, 1, (8,), torch.nn.Tanh), ["observation"], ["state_value"]
@@ -137,7 +137,7 @@ def test_exploration_anneals_with_the_frames_and_is_resumed(tmp_path):
     def epsilon_after(frames, **options):
         sizes = {"envs": 2, "frames_per_batch": 20, "batch_size": 4, "updates_per_batch": 1}
         settings = OffPolicySettings(env="CartPole-v1", frames=frames, lr=0.1, **sizes, **options)
-        env = GymBatch(settings.env, 2, seed=0)
+        env = gym_env(settings.env, 2, seed=0)
         actor = masked_actor(torch.nn.Linear(4, 2), safe.MaskedCategorical)
         critic = TensorDictModule(torch.nn.Linear(4, 2), ["observation"], ["action_value"])
         loss = safe.DiscreteSACLoss(actor, critic, action_space="categorical", num_actions=2)

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from shared import export as exporting
-from shared.envs import GymBatch
+from shared.envs import gym_env
 from support import close, needs_new
 
 pytestmark = needs_new
@@ -53,7 +53,7 @@ def test_the_state_goes_in_and_comes_out(algorithm, path, script, exported):
 
 
 def test_offline(script, exported, monkeypatch):
-    monkeypatch.setattr("shared.envs.TaxiStarts", lambda name, _: GymBatch(name, 2, seed=0))
+    monkeypatch.setattr("shared.envs.taxi_starts", lambda name, _: gym_env(name, 2, seed=0))
     sizes = "--frames 60 --logged-frames 400 --envs 2 --batch-size 60 --updates-per-batch 1"
     script(f"offline.py {sizes} --out run --export policy.pt2")
     mask = torch.rand(50, 6) < 0.5

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from shared import envs
-from shared.envs import GymBatch
+from shared.envs import gym_env
 
 BRIEF = "--env Own-v0 --envs 4 --frames 256 --frames-per-batch 128 --batch-size 32 --hidden 8"
 VECTOR, THREE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
@@ -93,7 +93,7 @@ def test_the_mask_is_found_named_and_obeyed(name, where, said, register, script)
 def test_any_observation(observations, register, script):
     register(observations=observations, actions=spaces.Discrete(3, start=5))
     assert script(f"ppo.py {BRIEF}")[-1].startswith("greedy return: ")
-    seen = GymBatch("Own-v0", 1, seed=0).reset()["observation"][0]
+    seen = gym_env("Own-v0", 1, seed=0).reset()["observation"][0]
     observations.seed(0)
     expected = torch.tensor(spaces.flatten(observations, observations.sample())).float()
     assert torch.equal(seen, expected if seen.ndim else expected.argmax())
@@ -137,8 +137,8 @@ def test_a_mask_that_a_reset_leaves_out_is_obeyed_where_it_is_given(register):
             return super().reset()[0], {}
 
     register(Late)
-    env = GymBatch("Own-v0", 1, seed=0)
-    with pytest.warns(UserWarning, match="At first: none found"):
+    env = gym_env("Own-v0", 1, seed=0)
+    with pytest.warns(UserWarning, match="at some steps only"):
         step = env.step(env.reset().set("action", torch.tensor([0])))
     assert step["next", "action_mask"].sum() == 2
 
@@ -146,6 +146,6 @@ def test_a_mask_that_a_reset_leaves_out_is_obeyed_where_it_is_given(register):
 def test_an_evaluation_ends_though_its_episodes_do_not(register, monkeypatch):
     register(length=10**9)
     monkeypatch.setattr(envs, "LONGEST_EPISODE", 7)
-    env = GymBatch("Own-v0", 1, seed=0)
+    env = gym_env("Own-v0", 1, seed=0)
     with pytest.warns(UserWarning, match="cut after 7 steps"):
         assert envs.mean_return(env, lambda state: state.set("action", torch.tensor([0]))) == 7

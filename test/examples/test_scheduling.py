@@ -7,7 +7,7 @@ from torchrl.envs import ExplorationType, check_env_specs, set_exploration_type
 
 import scheduling
 import torchrl_safe as safe
-from shared.envs import GymBatch
+from shared.envs import gym_env
 from shared.export import export
 from shared.networks import masked_actor
 from shared.workshop import Workshop
@@ -62,7 +62,7 @@ def test_it_learns_and_its_checkpoint_is_exported(script):
 
 def test_torch_exports_own_format(tmp_path):
     actor = masked_actor(torch.nn.Embedding(500, 6), safe.MaskedCategorical)
-    env = GymBatch("Taxi-v4", 5, seed=0)
+    env = gym_env("Taxi-v4", 5, seed=0)
     export(actor, env, tmp_path / "policy.pt2")
     with set_exploration_type(ExplorationType.DETERMINISTIC):
         state = actor(env.reset())

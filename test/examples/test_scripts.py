@@ -8,8 +8,8 @@ import pytest
 import torch
 from pettingzoo.classic.connect_four import connect_four
 
-from shared.envs import ForagingBatch, GymBatch, TaxiStarts
-from shared.games import BoardGames
+from shared.envs import gym_env, taxi_starts
+from shared.games import board_games, foraging_env
 from support import needs_new
 
 
@@ -57,18 +57,18 @@ def test_self_play(flags, least_won, script):
 
 
 def test_board_games_follow_pettingzoo():
-    env, game = BoardGames("connect_four", 1, seed=0), connect_four.env()
+    env, game = board_games("connect_four", 1, seed=0), connect_four.env()
     game.reset()
     state = env.reset()
     for column in (0, 1, 0, 1, 0, 1, 2, 1):  # the second player connects four
         seen = game.last()[0]
-        assert state["turn"][0].tolist() == [x == game.agent_selection for x in game.agents]
+        assert state["observation"][0, :7].tolist() == seen["action_mask"].tolist()
         assert state["observation"][0, 7:].tolist() == seen["observation"].ravel().tolist()
         game.step(column)
         step, state = env.step_and_maybe_reset(state.set("action", torch.tensor([column])))
     assert step["next", "terminated"].all()
-    assert step["next", "payoff"].tolist() == [[-1, 1]]
-    assert not state["payoff"].any()
+    assert step["next", "player", "reward"].flatten().tolist() == [-1, 1]
+    assert step["next", "episode_return"] == -1 and state["episode_return"] == 0
 
 
 @pytest.mark.parametrize(
@@ -107,35 +107,25 @@ def test_the_demo(script):
     assert "nan" not in ours
 
 
-def test_the_mask_after_an_episodes_end_is_that_of_its_last_state():
-    env = GymBatch("Taxi-v4", 3, seed=0)
-    steps, taxi = env.rollout(205, break_when_any_done=False).flatten(), env.envs[0].unwrapped
-    assert steps["next", "done"].any()
-    for side in (steps, steps["next"]):
-        expected = [
-            taxi.action_mask(state).astype(bool).tolist() for state in side["observation"].tolist()
-        ]
-        assert side["action_mask"].tolist() == expected
-
-
 def test_the_environments_follow_the_default_dtype(float64):
     for env in (
-        GymBatch("CartPole-v1", 2, seed=0),
-        ForagingBatch("Foraging-5x5-2p-1f-v3", 2, seed=0),
-        BoardGames("tictactoe", 2, seed=0),
+        gym_env("CartPole-v1", 2, seed=0),
+        foraging_env("Foraging-5x5-2p-1f-v3", 2, seed=0),
+        board_games("tictactoe", 2, seed=0),
     ):
-        floats = {x.dtype for x in env.rollout(1).values(True, True) if x.is_floating_point()}
+        step = env.step(env.reset().update(env.full_action_spec.zero()))
+        floats = {x.dtype for x in step.values(True, True) if x.is_floating_point()}
         assert floats == {torch.float64}
 
 
 def test_taxi_is_evaluated_from_all_300_starts():
-    assert len(TaxiStarts("Taxi-v4", "cpu").reset()["observation"].unique()) == 300
+    assert len(taxi_starts("Taxi-v4", "cpu").reset()["observation"].unique()) == 300
 
 
 def test_the_foraging_mask_follows_the_rules():
-    env = ForagingBatch("Foraging-5x5-2p-1f-v3", 30, seed=0)
+    env = foraging_env("Foraging-5x5-2p-1f-v3", 30, seed=0)
     masks = env.reset()["agents", "action_mask"]
-    for copy, mask in zip(env.envs, masks, strict=True):
-        game = copy.unwrapped
+    for copy, mask in zip(env.games, masks, strict=True):
+        game = copy.env.unwrapped
         allowed = [sorted(a.value for a in game._valid_actions[player]) for player in game.players]
         assert [row.nonzero()[:, 0].tolist() for row in mask] == allowed

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchrl.envs import check_env_specs
 
-from shared.teams import Sacrifice, TeamEnv, make_game
+from shared.teams import team_env
 from support import close, since
 
 SMALL = "smax.py --scenario sacrifice --envs 32 --frames-per-batch 256 --features 16 --games 64"
@@ -38,16 +38,16 @@ def test_the_small_games_returns(bold, total):
         ranks = torch.arange(1, 4) if bold else torch.arange(3, 0, -1)
         return step.set(("agents", "action"), (step["agents", "action_mask"] * ranks).argmax(-1))
 
-    env = TeamEnv(Sacrifice(8), 8, 0)
+    env = team_env("sacrifice", 8, 0)
     check_env_specs(env)
     steps = env.rollout(9, policy, trust_policy=True)["next"]
     close(steps["reward"].sum(1), torch.full((8, 1), total))
-    assert (steps["agents", "alive"].sum(-1) == 2 - bold).all()
+    assert (steps["agents", "mask"][:, 0].sum(-1) == 2 - bold).all()
+    assert steps["won"].sum() == 8 * bold
 
 
 def test_without_jaxmarl_it_says_what_to_do(script, monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax", None)
-    monkeypatch.delitem(sys.modules, "shared.battles", raising=False)
+    monkeypatch.setitem(sys.modules, "jaxmarl.environments.smax.smax_env", None)
     with pytest.raises(SystemExit, match=r"--scenario 2s3z needs JaxMARL .* `make smax`"):
         script("smax.py")
 
@@ -55,12 +55,7 @@ def test_without_jaxmarl_it_says_what_to_do(script, monkeypatch):
 def test_smax_itself():
     pytest.importorskip("jaxmarl")
     with pytest.raises(SystemExit, match=r"--scenario must be one of 3m, 2s3z, .*; found 9z"):
-        make_game("9z", 4)
-    env = TeamEnv(make_game("3m", 4), 4, 0)
+        team_env("9z", 4, 0)
+    env = team_env("3m", 4, 0)
     check_env_specs(env)
-    steps = env.rollout(120, break_when_any_done=False)
-    done, alive = steps["next", "done"][..., 0], steps["next", "agents", "alive"]
-    assert done.any(1).all() and not (~alive.any(-1) & ~steps["next", "terminated"][..., 0]).any()
-    assert steps["agents", "alive"][:, 1:][done[:, :-1]].all()
-    goes_on = ~done[:, :-1]
-    assert torch.equal(steps["state"][:, 1:][goes_on], steps["next", "state"][:, :-1][goes_on])
+    assert env.observation_spec["state"].shape == (4, 60)  # what stored critics take

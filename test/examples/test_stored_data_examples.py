@@ -2,16 +2,15 @@
 
 import pytest
 
-from shared.envs import GymBatch, TaxiStarts
+from shared.envs import TaxiStart, gym_env, make_game
 from support import needs_new
 
 pytestmark = needs_new
 
 
-class TwoStarts(TaxiStarts):
-    def __init__(self, name, *_):
-        self.starts = [1, 228]
-        GymBatch.__init__(self, name, 2, seed=0)
+def two_starts(name, *_):
+    taxi, starts = make_game(name), [1, 228]
+    return gym_env(name, 2, 0, make=lambda _: TaxiStart(taxi, starts.pop(0)))
 
 
 def greedy_return(lines):
@@ -21,8 +20,8 @@ def greedy_return(lines):
 @pytest.mark.parametrize("algorithm", ["bc", "cql", "iql"])
 def test_offline(algorithm, script, monkeypatch, tmp_path):
     """A policy that has learned nothing gets -200. The log here has the very episodes it plays."""
-    for name in ("TaxiStarts", "GymBatch"):
-        monkeypatch.setattr(f"shared.envs.{name}", TwoStarts)
+    for name in ("taxi_starts", "gym_env"):
+        monkeypatch.setattr(f"shared.envs.{name}", two_starts)
     flags = "--envs 2 --logged-frames 60 --noise 0 --batch-size 60 --updates-per-batch 20 --lr 0.2"
     lines = script(f"offline.py --algorithm {algorithm} --frames 1200 {flags} --out", tmp_path)
     assert greedy_return(lines) > 0

@@ -9,6 +9,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDictBase
 from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
+from ..functional._checks import assert_async
 from ..functional._mask import as_bool, widen
 from ._keys import Key, path, require_tensor
 from ._time import TRAJECTORY, VALID, at_steps, check_time, following
@@ -44,6 +45,13 @@ def own_turns(
         its place, and so does a break for padding, so that an estimator stops there.
     """
     check_time(data)
+    group, reward_keys = path(turn_key)[:-1], [path(reward_key)]
+    if _has_seats(data, group):
+        data = _by_seat(data, group)
+        # Were one of the two left as it is, a loss on it would miss the rewards off turn.
+        both = [key for key in (("reward",), (*group, "reward")) if key in data["next"].keys(True)]
+        if both and reward_keys[0] in (("reward",), *both):
+            reward_keys = both
     if terminated_key == "terminated" and data.get(("next", "terminated"), None) is None:
         data = data.copy().set(
             ("next", "terminated"), require_tensor(data, path("next", done_key), "done_key")
@@ -52,12 +60,12 @@ def own_turns(
     next_turn = _per_step(data, path("next", turn_key), "turn_key")
     done = _per_step(data, path("next", done_key), "done_key")
     terminated = _per_step(data, path("next", terminated_key), "terminated_key")
-    reward = require_tensor(data, path("next", reward_key), "reward_key")
+    rewards = {key: require_tensor(data, path("next", key), "reward_key") for key in reward_keys}
 
     valid = torch.ones_like(turn, dtype=torch.bool)
     if data.get(VALID, None) is not None:
         valid = as_bool(_per_step(data, VALID, "data"), "collector/mask")
-    turn = _read(turn, valid, "turn_key")
+    turn = _read_turn(turn, valid)
     terminated = _read(terminated, valid, "terminated_key")
     pauses = ~following(valid)
     is_seam = _changes_trajectory(data, valid) & valid & ~pauses
@@ -70,7 +78,7 @@ def own_turns(
     steps = torch.arange(turn.shape[-1], device=turn.device).expand_as(turn)
     last = _place(steps, span, is_last).gather(-1, span)
     bootstraps_at_cut = turn & (is_cut & ~terminated).gather(-1, last)
-    is_on_turn = _read(next_turn.gather(-1, last), bootstraps_at_cut, "turn_key")
+    is_on_turn = _read_turn(next_turn.gather(-1, last), bootstraps_at_cut)
     counts = turn & (is_on_turn | ~bootstraps_at_cut)
 
     width = turn.long() + (counts & (pauses & ~done).gather(-1, last))
@@ -78,7 +86,9 @@ def own_turns(
     source, keep = _place(steps, slot, counts), _place(counts, slot, counts)
 
     out = _take(data.exclude("next", VALID), source, keep)
-    outcome = data.get("next").copy().set(reward_key, _span_sums(reward, span))
+    outcome = data.get("next").copy()
+    for key, reward in rewards.items():
+        outcome.set(key, _span_sums(reward, span))
     stored = outcome.get(done_key)
     outcome.set(done_key, stored.masked_fill(is_seam.view_as(stored), 1))
     out.set("next", _take(outcome, last.gather(-1, source), keep))
@@ -89,20 +99,46 @@ def own_turns(
     return out.set(VALID, keep)
 
 
+def _has_seats(data: TensorDictBase, group: Key) -> bool:
+    players = data.get(group, None) if group else None
+    return isinstance(players, TensorDictBase) and players.shape[data.batch_dims :].numel() > 1
+
+
+def _by_seat(data: TensorDictBase, group: Key) -> TensorDictBase:
+    """From `[..., time]` to `[..., seats, time]`, each seat with its own part of the group."""
+    dim = data.batch_dims
+    views = [data.copy() for _ in range(data.get(group).shape[dim])]
+    for key in (group, ("next", *group)):
+        if (players := data.get(key, None)) is not None:
+            for view, own in zip(views, players.unbind(dim), strict=True):
+                view.set(key, own)
+    stack = LazyStackedTensorDict.maybe_dense_stack(views, dim - 1)
+    return stack.refine_names(*data.names[:-1], None, data.names[-1])
+
+
 def _per_step(data: TensorDictBase, key: Key, argument: str) -> Tensor:
     entry = require_tensor(data, key, argument)
     if entry.shape[data.batch_dims :].numel() != 1:
         raise ValueError(
             f"`{argument}`: {key} has shape {tuple(entry.shape)}, but must have one value for each "
-            f"step of the batch, {tuple(data.batch_size)}. If a group holds several players, split "
-            "it and call own_turns on each seat: data.copy().set(group, data[group][..., seat])"
-            '.set(("next", group), data["next", group][..., seat]).'
+            f"step of the batch, {tuple(data.batch_size)}. Several players' entries must lie in a "
+            "nested tensordict whose batch size includes the seats, as PettingZooBatch writes them."
         )
     return entry.reshape(data.batch_size)
 
 
 def _read(flag: Tensor, wanted: Tensor, argument: str) -> Tensor:
     return as_bool(flag.masked_fill(~wanted, 0), argument)
+
+
+def _read_turn(turn: Tensor, wanted: Tensor) -> Tensor:
+    if turn.dtype != torch.bool:
+        assert_async(
+            (turn == 0) | (turn == 1) | ~wanted,
+            "`turn_key` must hold 0 and 1 alone, but holds a negative or a larger value, or NaN. "
+            "For the index of whoever is to move, write a mask such as `current_player == seat`.",
+        )
+    return (turn != 0) & wanted
 
 
 def _changes_trajectory(data: TensorDictBase, valid: Tensor) -> Tensor:

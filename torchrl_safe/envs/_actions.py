@@ -17,6 +17,7 @@ class Choices:
     """`Discrete` or `MultiDiscrete` actions. Each head is as wide as the widest agent's.
 
     Attributes:
+        counts: How many logits each agent has of its own.
         exists: `[agents, logits]`, False at the padding.
         idle: `[logits]`, the mask of an agent that does not act: each head's first action.
     """
@@ -28,7 +29,7 @@ class Choices:
         self.heads = self.sizes.max(0)
         offsets = np.concatenate([np.arange(head) for head in self.heads])
         self.exists = offsets < self.sizes.repeat(self.heads, axis=1)
-        self.idle = offsets == 0
+        self.idle, self.counts = offsets == 0, self.sizes.sum(1).tolist()
         self.is_padded = not self.exists.all()
         self.spec: TensorSpec = (
             MultiCategorical(self.heads.tolist(), device="cpu").expand(*shape, len(self.heads))
@@ -50,17 +51,18 @@ class Choices:
         return int(action) + int(space.start)
 
     def legal(self, agent: int, mask: Any) -> np.ndarray:
-        """The game's mask for one agent, checked, flat and padded."""
-        flat = np.hstack(mask) if isinstance(mask, (tuple, list)) else np.ravel(mask)
-        exists = self.exists[agent]
-        size = np.count_nonzero(exists)
-        if flat.size != size or not flat.min() >= 0:
+        """The game's mask for one agent, checked, flat and padded. Non-zero means legal."""
+        flat = np.hstack(mask) if isinstance(mask, (tuple, list)) else np.asarray(mask).ravel()
+        size = self.counts[agent]
+        if flat.size != size or not flat[flat.argmin()] >= 0:  # NaN comes first, too
             raise ValueError(
                 f"The action mask of {self.names[agent]} must have {size} entries for "
                 f"{self.spaces[agent]}, each 0 (illegal) or 1 (legal); found {flat}."
             )
-        legal = exists.copy()
-        legal[exists] = flat
+        if not self.is_padded:
+            return flat
+        legal = self.exists[agent].copy()
+        legal[self.exists[agent]] = flat
         return legal
 
     def draw(self, random: np.random.Generator, count: int, legal: np.ndarray | None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the environments share: NumPy arrays with a row for each copy, behind TorchRL's interface."""
+"""What the environments share: arrays with a row for each copy, behind TorchRL's interface."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ class Batch(EnvBase):
     def _composite(self, specs: Mapping[Key, TensorSpec]) -> Composite:
         def build(tree: dict, shape: tuple[int, ...]) -> Composite:
             entries = {
-                name: build(node, self._shapes.get((name,), shape) if not shape else shape)
+                name: build(node, shape or self._shapes.get((name,), ()))
                 if isinstance(node, dict)
                 else specs[node]
                 for name, node in tree.items()

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from ._actions import Choices
 from ._batch import Batch
 
 
@@ -25,15 +22,6 @@ class Games(Batch):
             raise TypeError(f"`make` must return a {wanted}, found {type(self.games[0])}.")
         if len({id(game.unwrapped) for game in self.games}) < len(self.games):
             raise ValueError("`make` returned the same game twice. It must build a new one.")
-
-    def _clear(self, wanted: np.ndarray) -> None:
-        """Make these copies' rows those of a game with nobody in it."""
-        for array in self._arrays.values():
-            array[wanted] = 0
-        for group, actions in self._actions.items():
-            legal = self._arrays.get((*group, "action_mask"))
-            if legal is not None and isinstance(actions, Choices):
-                legal[wanted] = actions.idle
 
     def _set_seed(self, seed: int | None) -> None:
         super()._set_seed(seed)

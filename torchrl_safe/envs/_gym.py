@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ._actions import Choices, actions_of
-from ._batch import Key, float_dtype
+from ._batch import ENDS, Key, float_dtype
 from ._games import Games
 from ._observations import Observations, mask_in
 
@@ -55,9 +55,9 @@ class GymBatch(Games):
         actions = actions_of({name: game.action_space}, (), float_dtype())
         observations = Observations({name: game.observation_space}, ("observation",), ())
         specs, first = dict(observations.specs), game.reset()
-        self.mask_source = None
+        self.mask_source, self._has_method = None, game.has_wrapper_attr("action_masks")
         if isinstance(actions, Choices):
-            self.mask_source, _ = _find_mask(game, *first, is_terminal=False)
+            self.mask_source, _ = self._find_mask(0, *first, is_terminal=False)
             if self.mask_source is not None:
                 specs["action_mask",] = actions.mask_spec
         self._declare({(): actions}, specs, rewarded=[()])
@@ -71,13 +71,13 @@ class GymBatch(Games):
         self._seeds = {copy: self._next_seed(copy) for copy in range(len(self.games))}
 
     def _restart(self, wanted: np.ndarray) -> None:
-        self._clear(wanted)
+        for key in ENDS:
+            self._arrays[key][wanted] = False
         for copy in wanted.nonzero()[0].tolist():
             first = self.games[copy].reset(seed=self._seeds.pop(copy, None))
             self._show(copy, *first, is_terminal=False)
 
     def _play(self, actions: Mapping[Key, np.ndarray], wanted: np.ndarray) -> None:
-        self._clear(wanted)
         arrays, decode, chosen = self._arrays, self._actions[()].decode, actions[()]
         for copy in wanted.nonzero()[0].tolist():
             step = self.games[copy].step(decode(0, chosen[copy]))
@@ -92,23 +92,22 @@ class GymBatch(Games):
         actions = self._actions[()]
         if not isinstance(actions, Choices):
             return
-        source, mask = _find_mask(self.games[copy], observation, info, is_terminal)
-        if mask is not None and self.mask_source is not None:
-            self._arrays["action_mask",][copy] = actions.legal(0, mask)
-        elif source != self.mask_source and not is_terminal:
+        source, mask = self._find_mask(copy, observation, info, is_terminal)
+        if (source is None) != (self.mask_source is None) and not is_terminal:
             raise ValueError(
                 f"{self._name} gives an action mask in {source or self.mask_source}, but not "
                 "always. Make it give one after a reset, at each step and at a time limit."
             )
+        if self.mask_source is not None:
+            self._arrays["action_mask",][copy] = True if mask is None else actions.legal(0, mask)
 
-
-def _find_mask(
-    game: gymnasium.Env, observation: Any, info: dict, is_terminal: bool
-) -> tuple[str | None, Any]:
-    for name, entries in (("info", info), ("observation", observation)):
-        if (mask := mask_in(entries)) is not None:
-            return f'{name}["action_mask"]', mask
-    # No loss needs a terminal state's mask, and sb3 never asks for one, so the method may fail.
-    if not is_terminal and game.has_wrapper_attr("action_masks"):
-        return "action_masks()", game.get_wrapper_attr("action_masks")()
-    return None, None
+    def _find_mask(
+        self, copy: int, observation: Any, info: dict, is_terminal: bool
+    ) -> tuple[str | None, Any]:
+        for name, entries in (("info", info), ("observation", observation)):
+            if (mask := mask_in(entries)) is not None:
+                return f'{name}["action_mask"]', mask
+        # No loss needs a terminal state's mask, and sb3 never asks for one, so the method may fail.
+        if self._has_method and not is_terminal:
+            return "action_masks()", self.games[copy].get_wrapper_attr("action_masks")()
+        return None, None

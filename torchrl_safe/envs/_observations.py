@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -84,7 +85,7 @@ class Writer(NamedTuple):
 
 def mask_in(entries: Any) -> Any:
     """The action mask in an observation or an info, or None."""
-    return entries.get(MASK) if isinstance(entries, Mapping) else None
+    return entries.get(MASK) if hasattr(entries, "get") else None
 
 
 def _parts_by_key(name: str, space: Space, key: Key) -> dict[Key, Part]:
@@ -107,7 +108,7 @@ def _parts(name: str, space: Space, path: tuple[str, ...]) -> Iterator[Part]:
         for entry, inner in space.items():
             yield from _parts(name, inner, (*path, entry))
     elif isinstance(space, spaces.Discrete):
-        yield Part(path, (), torch.int64, int(space.n), partial(np.add, -space.start))
+        yield Part(path, (), torch.int64, int(space.n), partial(operator.add, -int(space.start)))
     elif isinstance(space, (spaces.Box, spaces.MultiBinary)):
         is_image = space.dtype == np.uint8 and len(space.shape) > 1
         yield Part(path, space.shape, torch.uint8 if is_image else float_dtype())

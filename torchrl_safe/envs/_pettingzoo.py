@@ -122,6 +122,15 @@ class PettingZooBatch(Games):
                 total = sum(step.rewards.get(agent, 0) for agent in acted)
                 self._arrays["reward",][copy] = total / len(acted)
 
+    def _clear(self, wanted: np.ndarray) -> None:
+        """Make these copies' rows those of a game with nobody in it."""
+        for array in self._arrays.values():
+            array[wanted] = 0
+        for group, actions in self._actions.items():
+            legal = self._arrays.get((*group, "action_mask"))
+            if legal is not None and isinstance(actions, Choices):
+                legal[wanted] = actions.idle
+
     def _choose(self, actions: Mapping[Key, np.ndarray], copy: int, agent: Hashable) -> Any:
         seat = self._seats[agent]
         return seat.actions.decode(seat.index, actions[seat.group][copy, seat.index])
@@ -169,13 +178,16 @@ class _Seat:
                 "Make it return one: a time limit's last state is needed to bootstrap from."
             )
         self.write(copy, observation)
+        if self.turn is not None and agent != step.mover:
+            return
+        mask = _mask_of(agent, step)
         if self.turn is not None:
-            if agent != step.mover:
+            # Shimmy does not say who would have moved after a time limit, but its masks do.
+            if not (step.alive or mask is None or np.any(mask)):
                 return
             self.turn[copy] = True
         if not isinstance(self.actions, Choices):
             return
-        mask = _mask_of(agent, step)
         if self.legal is not None and mask is not None:
             self.legal[copy], self.has_given_mask = self.actions.legal(self.index, mask), True
         elif mask is not None or self.has_given_mask:
@@ -198,7 +210,7 @@ def _has_masks(game: ParallelEnv | AECEnv, first: Step, agents: list, choices: C
     for index, agent in enumerate(agents):
         mask, declared = _mask_of(agent, first), subspaces(game.observation_space(agent)).get(MASK)
         if mask is None and declared is not None:
-            mask = np.ones(declared.shape or np.count_nonzero(choices.exists[index]))
+            mask = np.ones(declared.shape or choices.counts[index])
         if mask is not None:
             found = choices.legal(index, mask) is not None
     # Of those who wait, or have yet to join, only the others can tell.

@@ -13,7 +13,16 @@ from common.machine import default_device
 from races.timing import Work
 
 Section = Literal[
-    "distribution", "loss", "skip", "recurrent", "estimator", "tokens", "head", "grpo", "memory"
+    "distribution",
+    "loss",
+    "skip",
+    "recurrent",
+    "estimator",
+    "environment",
+    "tokens",
+    "head",
+    "grpo",
+    "memory",
 ]
 
 
