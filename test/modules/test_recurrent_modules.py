@@ -17,11 +17,7 @@ from support import NAN, VERSION, assert_same, since, twins
 pytestmark = pytest.mark.usefixtures("float64")
 INPUTS, HIDDEN = 3, 4
 KINDS = ["GRUModule", "LSTMModule"]
-LAYERS = [
-    *itertools.product(
-        KINDS, [{}, {"num_layers": 3, "dropout": 0.5, "bias": False}, {"python_based": True}]
-    )
-]
+LAYERS = [*itertools.product(KINDS, [{}, {"num_layers": 3, "bias": False}, {"python_based": True}])]
 # Before 0.15, TorchRL refuses these, or fails on them.
 if VERSION >= 15:
     LAYERS += [(kind, {"bidirectional": True, "num_layers": 2}) for kind in KINDS]
@@ -29,7 +25,8 @@ if VERSION >= 15:
 
 
 def build(library, kind, **options):
-    return getattr(library, kind)(INPUTS, HIDDEN, in_key="x", out_key="y", **options).eval()
+    """In training mode, since cuDNN has no backward pass in evaluation mode."""
+    return getattr(library, kind)(INPUTS, HIDDEN, in_key="x", out_key="y", **options)
 
 
 def steps(module, batch, agents=(), rate=0.3, has_states=True):
@@ -90,6 +87,21 @@ def test_it_equals_torchrls(kind, options, has_states, device):
         data = steps(ours, batch, rate=0.5, has_states=has_states)
         if not (has_states and "proj_size" in options):  # on which TorchRL's fails
             assert_same(results(ours, data, False), results(theirs, data, False))
+
+
+@pytest.mark.parametrize("mode", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_dropout_acts_in_training_mode_alone(kind, mode, device):
+    ours, theirs = twins(lambda library: build(library, kind, num_layers=3, dropout=0.5))
+    data = steps(ours, (3, 7))
+    keys = ["y"] if VERSION < 13 and mode else ours.out_keys
+    with set_recurrent_mode(mode):
+        dropped = ours(data.clone())["y"]
+        found, expected = (
+            {key: x.eval()(data.clone())[key] for key in keys} for x in (ours, theirs)
+        )
+    assert_same(found, expected)
+    assert not torch.allclose(dropped, found["y"])
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
