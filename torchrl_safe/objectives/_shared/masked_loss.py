@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from inspect import signature
+from inspect import getattr_static, signature
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
+from torch import Tensor, nn
+from torchrl.objectives.utils import _cache_values
 from torchrl.objectives.value import ValueEstimatorBase
 
 from ... import _compat
@@ -21,6 +23,8 @@ from .targets import is_ours
 ESTIMATORS: dict[type, type] = {}
 # What a loss shares with its estimator.
 _BRIEFING = ("_loss_mask_key", "_fill", "_ranks", "_agent_keys", "_guessed")
+# The code that all of TorchRL's cached properties share.
+_CACHING = _cache_values(id).__code__
 
 
 class MaskedLoss(MaskOptions):
@@ -31,6 +35,7 @@ class MaskedLoss(MaskOptions):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _compat.inherit_annotations(cls)
+        _stop_caching(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,6 +45,21 @@ class MaskedLoss(MaskOptions):
         super().__setattr__(name, value)
         if name in _BRIEFING:
             _brief_estimator(self, [name])
+
+    def __getattr__(self, name: str) -> Any:
+        # An alias of a weight that cuDNN has moved would keep its old values for ever.
+        for alias, weight in self.__dict__.get("_borrowed", {}).get(name, ()):
+            alias.data = weight.data.expand_as(alias)
+        return super().__getattr__(name)
+
+    def convert_to_functional(
+        self, module: Any, module_name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """As in TorchRL, which gives a network aliases of the weights that another one trains."""
+        super().convert_to_functional(module, module_name, *args, **kwargs)
+        name = f"{module_name}_params"
+        if pairs := _recurrent_aliases(getattr(self, module_name), getattr(self, name)):
+            self.__dict__.setdefault("_borrowed", {})[name] = pairs
 
     def make_value_estimator(
         self, value_type: Any = None, *, cooperative: bool | None = None, **hyperparams: Any
@@ -69,6 +89,29 @@ class MaskedLoss(MaskOptions):
         time_dim = None if is_ours(estimator) else getattr(estimator, "time_dim", None)
         if time_dim not in (None, 0, -1):
             raise refuse_to_skip("time_dim", time_dim)
+
+
+def _stop_caching(cls: type) -> None:
+    """Have TorchRL detach its parameters anew at each call.
+
+    cuDNN moves a recurrent layer's weights to a new buffer whenever others were swapped in, and
+    detached parameters that were kept from an earlier call then stop following the trained ones.
+    """
+    for name in dir(cls):
+        getter = getattr(getattr_static(cls, name), "fget", None)
+        if getattr(getter, "__code__", None) is _CACHING:
+            setattr(cls, name, property(getter.__wrapped__))  # type: ignore[union-attr]
+
+
+def _recurrent_aliases(network: nn.Module, params: TensorDictBase) -> list[tuple[Tensor, Tensor]]:
+    """Each entry of `params` that is an alias of a recurrent layer's weight, with that weight."""
+    return [
+        (entry, weight)
+        for prefix, layer in network.named_modules()
+        if isinstance(layer, nn.RNNBase)
+        for name, weight in layer.named_parameters(prefix, recurse=False)
+        if not isinstance(entry := params.get(tuple(name.split("."))), nn.Parameter)
+    ]
 
 
 def _counterpart(theirs: Any, hyperparams: dict[str, Any]) -> Any:
