@@ -1,4 +1,4 @@
-"""Small actors, critics and batches, built alike for torchrl_safe and for stock TorchRL."""
+"""Masking a batch, running a loss on it, and comparing what comes out with stock TorchRL's."""
 
 import copy
 import importlib
@@ -11,10 +11,7 @@ import pytest
 import torch
 import torchrl
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import nn
 from torchrl import modules, objectives
-from torchrl.envs import ExplorationType
 
 import torchrl_safe as safe
 
@@ -41,88 +38,6 @@ stock = SimpleNamespace(**{name: x for home in _HOMES for name, x in vars(home).
 def close(actual, expected, tol=1e-6):
     expected = torch.as_tensor(expected, dtype=torch.float64, device=actual.device)
     torch.testing.assert_close(actual.detach().double(), expected.detach(), rtol=tol, atol=tol)
-
-
-def mlp(outputs, inputs=FEATURES):
-    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
-
-
-def reads(net, source, target):
-    return TensorDictModule(net, [source], [target])
-
-
-def sampler(module, distribution, in_keys, **options):
-    return modules.ProbabilisticActor(
-        module,
-        in_keys=in_keys,
-        distribution_class=distribution,
-        default_interaction_type=ExplorationType.RANDOM,
-        return_log_prob=True,
-        **options,
-    )
-
-
-def masked_actor(library, one_hot=False, group=(), module=None, **options):
-    """Stock TorchRL gets a finite `neg_inf`, without which its SAC is NaN."""
-    default = {"neg_inf": -1e9} if library is stock else {}
-    return sampler(
-        module or reads(mlp(ACTIONS), (*group, "observation"), (*group, "logits")),
-        library.MaskedOneHotCategorical if one_hot else library.MaskedCategorical,
-        {"logits": (*group, "logits"), "mask": (*group, "action_mask")},
-        out_keys=[(*group, "action")],
-        distribution_kwargs=default | options,
-    )
-
-
-def moved(x):
-    return x + 0.1 * torch.randn_like(x) if x.is_floating_point() else x
-
-
-def build_sac(library, actor=None, critic=None, **options):
-    options = {"action_space": "categorical", "target_entropy": 0.5} | options
-    actor = actor or masked_actor(library, one_hot=options["action_space"] == "one-hot")
-    critic = critic or reads(mlp(ACTIONS), "observation", "action_value")
-    loss = library.DiscreteSACLoss(actor, critic, num_actions=ACTIONS, **options)
-    if loss.delay_qvalue:
-        objectives.SoftUpdate(loss, eps=0.5)
-        loss.target_qvalue_network_params.apply_(moved)
-    loss.make_value_estimator(gamma=0.9)
-    return loss
-
-
-def action_mask(*shape, legal=0.6):
-    mask = torch.rand(shape) < legal
-    return mask.scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), True)
-
-
-def state(shape, legal=0.6):
-    mask = action_mask(*shape, ACTIONS, legal=legal)
-    return TensorDict({"observation": torch.randn(*shape, FEATURES), "action_mask": mask}, shape)
-
-
-def outcome(shape):
-    terminated = torch.rand(*shape, 1) < 0.2
-    done = terminated | (torch.rand(*shape, 1) < 0.1)
-    return {"reward": torch.randn(*shape, 1), "terminated": terminated, "done": done}
-
-
-def estimates(shape):
-    return {key: torch.randn(*shape, 1) for key in ("advantage", "value_target", "state_value")}
-
-
-@torch.no_grad()
-def act(actor, data):
-    """Fill in the actions of a nearby policy, so that the ratios are not all 1."""
-    older = copy.deepcopy(actor)
-    for parameter in older.parameters():
-        parameter.add_(0.2 * torch.randn_like(parameter))
-    return older(data)
-
-
-def batch(actor, shape=(8,), legal=0.6):
-    data = state(shape, legal).update(estimates(shape))
-    data["next"] = state(shape, legal).update(outcome(shape))
-    return act(actor, data)
 
 
 def padded(data, keep):
@@ -189,65 +104,6 @@ def assert_same(ours, theirs, skip=(), tol=1e-9):
     torch.testing.assert_close(*kept, rtol=tol, atol=tol, check_dtype=False)
 
 
-def q_network(net=None, one_hot=False, group=()):
-    """TorchRL's `QValueModule` on an MLP, with the action mask."""
-    value, mask = (*group, "action_value"), (*group, "action_mask")
-    value, mask = (key if group else key[0] for key in (value, mask))
-    chooser = modules.QValueModule(
-        "one-hot" if one_hot else "categorical",
-        action_value_key=value,
-        action_mask_key=mask,
-        out_keys=[(*group, "action"), value, (*group, "chosen_action_value")],
-    )
-    return TensorDictSequential(net or reads(mlp(ACTIONS), (*group, "observation"), value), chooser)
-
-
-def with_moved_targets(loss):
-    if loss.delay_value:
-        objectives.SoftUpdate(loss, eps=0.5)
-        for name, params in loss.named_children():
-            if name.startswith("target_"):
-                params.apply_(moved)
-    loss.make_value_estimator(gamma=0.9)
-    return loss
-
-
-def build_dqn(library, network=None, action_space="categorical", **options):
-    network = network or q_network(one_hot=action_space == "one-hot")
-    return with_moved_targets(library.DQNLoss(network, action_space=action_space, **options))
-
-
-def build_qmix(library, mixer="qmix", action_space="categorical", agents=3, **options):
-    each = ("agents", "chosen_action_value")
-    device = torch.get_default_device()
-    if mixer == "vdn":
-        mixer = reads(modules.VDNMixer(agents, device), each, "chosen_action_value")
-    else:
-        net = modules.QMixer((agents,), 4, agents, device)
-        mixer = TensorDictModule(net, [each, "state"], ["chosen_action_value"])
-    local = q_network(one_hot=action_space == "one-hot", group=("agents",))
-    return with_moved_targets(
-        library.QMixerLoss(local, mixer, action_space=action_space, **options)
-    )
-
-
-def q_batch(shape=(8,), legal=0.6, one_hot=False):
-    """Transitions whose actions are legal and random."""
-    data = state(shape, legal).set("next", state(shape, legal).update(outcome(shape)))
-    action = torch.rand(*shape, ACTIONS).masked_fill(~data["action_mask"], -1).argmax(-1)
-    return data.set("action", nn.functional.one_hot(action, ACTIONS) if one_hot else action)
-
-
-def team_q_batch(shape=(8,), legal=0.6, one_hot=False, agents=3):
-    """The global state has as many features as there are agents."""
-    each = q_batch((*shape, agents), legal, one_hot)
-    later = {"agents": each["next"].exclude("reward", "done", "terminated"), **outcome(shape)}
-    data = TensorDict({"agents": each.exclude("next"), "next": later}, shape)
-    for step in (data, data["next"]):
-        step["state"] = torch.randn(*shape, agents)
-    return data
-
-
 def on_two_ranks(module, folder):
     """What `run_rank(rank)` of that test module returns in each of two gloo processes."""
     multiprocessing.set_forkserver_preload(["torchrl_safe"])  # one import serves every rank
@@ -261,3 +117,42 @@ def _as_rank(rank, module, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", **options)
     torch.save(importlib.import_module(module).run_rank(rank), f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()
+
+
+def spoiled(data, keep):
+    def spoil(x):
+        where = ~keep.view(keep.shape + (1,) * (x.ndim - keep.ndim))
+        return x.masked_fill(where, NAN if x.is_floating_point() else True)
+
+    return padded(data.apply(spoil), keep)
+
+
+def cut(data, keep):
+    """The rows that count, truncated where the next one does not."""
+    ends, done = keep & ~torch.cat([keep[..., 1:], keep[..., :1] & False], -1), data["next", "done"]
+    ends = ends.view(ends.shape + (1,) * (done.ndim - ends.ndim))
+    return data.copy().set(("next", "done"), done | ends)[keep]
+
+
+def at(keep, found):
+    """The entries that have a value for each row, at those that count; the others must hold 0."""
+    for key, x in found.items():
+        for dim in () if key.startswith(("grad", "buffer")) else (0, 1):
+            if x.shape[dim : dim + keep.ndim] == keep.shape:
+                rows = (slice(None),) * dim
+                assert not x[(*rows, ~keep)].any(), key
+                found[key] = x[(*rows, keep)]
+    return found
+
+
+def trained(found):
+    return {key: x for key, x in found.items() if key.startswith(("loss", "grad"))}
+
+
+class SameNoise(torch.overrides.TorchFunctionMode):
+    """Draws that do not depend on the batch's size."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        names = ("normal_", "normal", "uniform_", "randn", "randn_like", "rand")
+        return out.fill_(0.2) if getattr(func, "__name__", "") in names else out

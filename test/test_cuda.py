@@ -9,19 +9,10 @@ from tensordict.nn import CudaGraphModule
 from torch.utils._pytree import SUPPORTED_NODES
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    NAN,
-    action_mask,
-    batch,
-    build_sac,
-    masked_actor,
-    mlp,
-    padded,
-    reads,
-    state,
-    stock,
-)
+from builders.batches import action_mask, batch, state
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_sac
+from support import ACTIONS, NAN, padded, stock
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),

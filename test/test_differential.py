@@ -16,31 +16,13 @@ from unittest import mock
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
-from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    INF,
-    MASK,
-    NAN,
-    VERSION,
-    act,
-    assert_same,
-    build_sac,
-    estimates,
-    masked_actor,
-    outcome,
-    q_network,
-    reads,
-    results,
-    state,
-    stock,
-    with_moved_targets,
-)
+from builders.batches import act, estimates, outcome, state
+from builders.differential import AGENTS, ALIVE, ENEMIES, LAYERS, build
+from builders.networks import masked_actor, reads
+from support import ACTIONS, FEATURES, INF, MASK, NAN, VERSION, assert_same, results, stock
 from torchrl_safe.objectives import _ppo, _sac
 from torchrl_safe.objectives._shared import parameters
 
@@ -88,30 +70,8 @@ OPTIONS = {
 }
 if VERSION >= 13:
     OPTIONS |= {"MAPPOLoss": CLIP, "IPPOLoss": CLIP, "MultiAgentGAE": GAE}
-AGENTS = 3
-ALIVE, ENEMIES = ("agents", "alive"), ("enemies", "observation")
 
 
-class Centred(nn.Module):
-    def forward(self, x):
-        return x - x.mean(-2, keepdim=True)
-
-
-class Facing(nn.Sequential):
-    """Every agent sees all of the other team."""
-
-    def forward(self, own, enemies):
-        return super().forward(own + enemies.sum(-2, keepdim=True))
-
-
-LAYERS = {
-    "MLP": nn.Tanh,
-    "LayerNorm": lambda: nn.LayerNorm(8),
-    "Embedding": nn.Tanh,
-    "two modules": nn.Tanh,
-    "centred": Centred,
-    "dropout": lambda: nn.Dropout(0.2),
-}
 LAYOUTS = {
     "plain": lambda data, _: data,
     "lazy": lambda data, _: lazy_stack([row.clone() for row in data.unbind(0)]),
@@ -163,57 +123,6 @@ def draw(seed):
     case.dead = pick.choice([None, "one throughout", "here and there"]) if has_group else None
     case.has_agent_keys = case.dead is not None and pick.random() < 0.3
     return case
-
-
-def build(library, case):
-    group, name = ("agents",) if case.nested else (), case.name
-
-    def network(size, key):
-        first = nn.Embedding(5, 8) if case.network == "Embedding" else nn.Linear(case.features, 8)
-        layers = [first, LAYERS[case.network](), nn.Linear(8, size)]
-        source, target = (*group, "observation"), (*group, key)
-        if case.has_enemies:
-            return TensorDictModule(Facing(*layers), [source, ENEMIES], [target])
-        if case.network != "two modules":
-            return reads(nn.Sequential(*layers), source, target)
-        trunk = reads(nn.Sequential(*layers[:2]), source, f"{key}_features")
-        return TensorDictSequential(trunk, reads(layers[2], f"{key}_features", target))
-
-    def keys(*names, **renamed):
-        return {k: (*group, v) for k, v in (dict(zip(names, names, strict=True)) | renamed).items()}
-
-    ends = keys("reward", "done", "terminated") if case.agents else {}
-    space = "one-hot" if case.one_hot else "categorical"
-    if name.endswith("GAE"):
-        critic = network(1, "state_value")
-        module = getattr(library, name)(gamma=0.9, lmbda=0.8, value_network=critic, **case.options)
-        module.set_keys(**keys(value="state_value"), **ends if name == "GAE" else {})
-        return module
-    if name in ("DQNLoss", "QMixerLoss"):
-        local = q_network(network(ACTIONS, "action_value"), case.one_hot, group)
-        if name == "DQNLoss":
-            loss = library.DQNLoss(local, action_space=space, **case.options)
-            loss.set_keys(**keys("action", "action_value", value="chosen_action_value"), **ends)
-        else:
-            mixer = TensorDictModule(
-                stock.QMixer((AGENTS,), 4, AGENTS, "cpu"),
-                [("agents", "chosen_action_value"), "state"],
-                ["chosen_action_value"],
-            )
-            loss = library.QMixerLoss(local, mixer, action_space=space, **case.options)
-        with_moved_targets(loss)
-    else:
-        maker = stock if case.has_stocks_distribution else library
-        actor = masked_actor(maker, case.one_hot, group, network(ACTIONS, "logits"))
-        if name == "DiscreteSACLoss":
-            critic = network(ACTIONS, "action_value")
-            loss = build_sac(library, actor, critic, action_space=space, **case.options)
-            loss.set_keys(**keys("action", "action_value"), **ends)
-        else:
-            loss = getattr(library, name)(actor, network(1, "state_value"), **case.options)
-            loss.set_keys(**keys("advantage", "value_target", value="state_value"), **ends)
-    loss.make_value_estimator(case.estimator and ValueEstimators[case.estimator], gamma=0.9)
-    return loss
 
 
 def record(case, legal):

@@ -10,23 +10,11 @@ from tensordict import TensorDict
 from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules.distributions import LLMMaskedCategorical
 
-import continuous
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    IS_OLD,
-    MASK,
-    NAN,
-    batch,
-    masked_actor,
-    mlp,
-    on_two_ranks,
-    padded,
-    reads,
-    since,
-    stock,
-)
+from builders import continuous
+from builders.batches import batch
+from builders.networks import masked_actor, mlp, reads
+from support import ACTIONS, FEATURES, IS_OLD, MASK, NAN, on_two_ranks, padded, since, stock
 
 # The ranks add in another order, and in float32 a loss whose terms cancel would show it.
 pytestmark = pytest.mark.usefixtures("float64")

@@ -1,123 +1,17 @@
 """Every hot path compiles whole, never waits for the device, and makes no stray CPU tensor."""
 
-import contextlib
-from functools import partial
-
 import pytest
 import torch
-from tensordict import TensorDict
-from torch.distributions import kl_divergence
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchrl.objectives import SoftUpdate
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    IS_OLD,
-    MASK,
-    action_mask,
-    batch,
-    build_dqn,
-    build_qmix,
-    masked_actor,
-    mlp,
-    padded,
-    reads,
-    team_q_batch,
-)
+from builders.batches import action_mask
+from builders.execution import ESTIMATORS, LOSSES, build, step
+from support import IS_OLD
+from watching import no_synchronisation
 
-LOSSES = ["DiscreteSACLoss", "PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "A2CLoss"]
-LOSSES += ["DQNLoss", "QMixerLoss"] + ([] if IS_OLD else ["MAPPOLoss"])
-ESTIMATORS = ["GAE", "TD1Estimator", "TDLambdaEstimator"]
 CASES = ["functions", "tokens", "distribution", "sparse", "TokenPPOLoss", *ESTIMATORS, *LOSSES]
 CASES += ["SAC with LayerNorm", "DQN, one-hot and copied"]  # these two call their networks
-
-
-def functions(x, mask, ids):
-    statistics = (safe.masked_sum, safe.masked_mean, safe.masked_var, safe.masked_normalize)
-    found = [function(x, mask) for function in statistics]
-    found += [safe.aggregate(x, mask, "sequence_mean"), safe.approx_kl(x, x.flip(0), mask)]
-    return [*found, safe.group_advantages(x[:, 0], ids, mask[:, 0], method="rloo")]
-
-
-def tokens(x, mask, ids):
-    options = {"tokens": ids, "mask": mask[:, 0], "with_entropy": True, "temperature": 0.5}
-    return [
-        *safe.token_log_probs(x, **options),
-        *safe.token_log_probs_from_hidden(x, 2 * x, **options),
-    ]
-
-
-def distribution(x, mask, ids, is_sparse=False):
-    listed = torch.where(mask > 0, torch.arange(ACTIONS, device=x.device), -1)
-    options = {"indices": listed, "padding_value": -1} if is_sparse else {"mask": mask}
-    p, q = safe.MaskedCategorical(x, **options), safe.MaskedCategorical(2 * x, **options)
-    one_hot = safe.MaskedOneHotCategorical(probs=x.exp(), **options)
-    is_legal = (p.log_prob(p.sample()) > p.floor) & (one_hot.log_prob(one_hot.rsample()) > p.floor)
-    return [p.logits, p.entropy(), p.log_prob(ids), p.mode, is_legal, kl_divergence(p, q)]
-
-
-def outputs_of(module, data):
-    out = module(data)
-    return [out["advantage"]] if type(module).__name__ in ESTIMATORS else list(out.values())
-
-
-def build_module(case, device):
-    actor, critic = masked_actor(safe), reads(mlp(1), "observation", "state_value")
-    if case == "GAE":
-        return safe.GAE(gamma=0.9, lmbda=0.9, value_network=critic.to(device), average_gae=True)
-    if case in ESTIMATORS:
-        options = {"lmbda": 0.9} if "Lambda" in case else {}
-        return getattr(safe, case)(gamma=0.9, value_network=critic.to(device), **options)
-    if case == "A2CLoss":
-        return safe.A2CLoss(actor, critic, clip_value=0.2)
-    if case == "DQNLoss":
-        return build_dqn(safe, double_dqn=True)
-    if case.startswith("DQN"):
-        return build_dqn(safe, action_space="one-hot", fill="copy")
-    if case == "QMixerLoss":
-        return build_qmix(safe)
-    if case == "TokenPPOLoss":
-        loss = safe.TokenPPOLoss(
-            actor[0], objective="gspo", entropy_coeff=0.1, normalize_advantage=True
-        )
-        loss.set_keys(mask=MASK, tokens="action", old_log_prob="action_log_prob")
-        return loss
-    if "SAC" not in case:
-        return getattr(safe, case)(actor, critic, normalize_advantage=True, clip_value=0.2)
-    net = mlp(ACTIONS) if case in LOSSES else mlp(ACTIONS).insert(1, torch.nn.LayerNorm(8))
-    critic = reads(net, "observation", "action_value")
-    options = {"action_space": "categorical", "num_actions": ACTIONS, "min_alpha": 0.1}
-    loss = safe.DiscreteSACLoss(actor, critic, **options)
-    SoftUpdate(loss, eps=0.9)
-    loss.make_value_estimator()
-    return loss
-
-
-def build(case, device):
-    """A function, its arguments, and the tensors to differentiate by."""
-    torch.manual_seed(0)
-    if not case[0].isupper():
-        mask = action_mask(6, ACTIONS).float()
-        mask[0] = 0
-        x = torch.randn(6, ACTIONS).to(device).requires_grad_()
-        function = partial(distribution, is_sparse=True) if case == "sparse" else globals()[case]
-        return function, (x, mask.to(device), torch.randint(ACTIONS, (6,)).to(device)), [x]
-    data = padded(batch(masked_actor(safe), (3, 4)), torch.rand(3, 4) < 0.7)
-    data["action_mask"][0, 0] = False
-    if "one-hot" in case:
-        data["action"] = torch.nn.functional.one_hot(data["action"], ACTIONS)
-    if case == "QMixerLoss":
-        data = padded(team_q_batch((3, 4)), data[MASK])
-    module = build_module(case, device).to(device)
-    data = TensorDict(data.apply(lambda x: x.to(device)).to_dict(), data.shape)
-    return outputs_of, (module, data), [p for p in module.parameters() if p.requires_grad]
-
-
-def step(function, arguments, leaves):
-    outputs = function(*arguments)
-    live = [x.square().sum() for x in outputs if x.requires_grad]
-    return outputs + list(torch.autograd.grad(sum(live), leaves) if live else [])
 
 
 @pytest.mark.skipif(IS_OLD, reason="compilation is promised on TorchRL 0.15 only")
@@ -167,30 +61,6 @@ def test_one_exported_policy_takes_any_batch_size(strict, device):
     expected = torch.distributions.Categorical(logits=large[0].masked_fill(~large[1], -torch.inf))
     torch.testing.assert_close((mode, entropy), (expected.mode, expected.entropy()))
     assert (log_prob > -18).all()
-
-
-class Watch(TorchDispatchMode):
-    """Fails on an operation that reads values back, or whose shape depends on them."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_indexing = func is torch.ops.aten.index.Tensor
-        if not is_indexing or any(i is not None and i.dtype == torch.bool for i in args[1]):
-            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
-                func.tags
-            ), func
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def no_synchronisation(device):
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        with Watch():
-            yield
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
 
 
 def test_the_watch_can_fail(device):

@@ -4,19 +4,10 @@ import pytest
 import torch
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    action_mask,
-    batch,
-    build_dqn,
-    build_sac,
-    close,
-    masked_actor,
-    mlp,
-    padded,
-    reads,
-    stock,
-)
+from builders.batches import action_mask, batch
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_dqn, build_sac
+from support import ACTIONS, close, padded, stock
 
 pytestmark = pytest.mark.usefixtures("device")
 

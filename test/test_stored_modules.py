@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,16 @@ from tensordict import TensorDict
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from continuous import NAMES, build
-from support import assert_same, build_sac, close, masked_actor, mlp, needs_new, reads, results
+from builders import continuous
+from builders.continuous import NAMES, build
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_sac
+from support import assert_same, close, needs_new, results
+
+
+@pytest.fixture(autouse=True)
+def where_the_critics_class_was(monkeypatch):
+    monkeypatch.setitem(sys.modules, "continuous", continuous)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,10 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import PettingZooWrapper
 
 import torchrl_safe as safe
-from support import FEATURES, MASK, build_qmix, close, outcome, sampler
+from builders.batches import outcome
+from builders.networks import sampler
+from builders.q_learning import build_qmix
+from support import FEATURES, MASK, close
 from torchrl_safe.testing import assert_no_leak
 
 

@@ -19,20 +19,10 @@ from tensordict.nn import TensorDictModule
 from torch.utils.checkpoint import checkpoint
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    MASK,
-    NAN,
-    batch,
-    build_dqn,
-    build_sac,
-    masked_actor,
-    mlp,
-    padded,
-    q_batch,
-    reads,
-    stock,
-)
+from builders.batches import batch, q_batch
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_dqn, build_sac
+from support import ACTIONS, MASK, NAN, padded, stock
 from torchrl_safe.testing import Leak, assert_no_leak, find_leaks
 
 

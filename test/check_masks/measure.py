@@ -17,7 +17,7 @@ def main(seeds):
     from test_planted_bugs import BUGS, is_named
     from test_sound_data import TASKS, sound_batches
 
-    from collected import foraging, ppo, taxi
+    from builders.collected import foraging, ppo, taxi
     from torchrl_safe.testing import check_masks
 
     logging.getLogger("torchrl").setLevel(logging.ERROR)

@@ -8,7 +8,7 @@ from torchrl.collectors.utils import split_trajectories
 from torchrl.data import MultiStep
 
 import torchrl_safe as safe
-from collected import (
+from builders.collected import (
     ALIVE,
     board_game,
     c51,

@@ -16,7 +16,7 @@ from tensordict import TensorDict, lazy_stack, tensorclass
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchrl_safe as safe
-from collected import (
+from builders.collected import (
     ALIVE,
     board_game,
     doors,
@@ -29,7 +29,8 @@ from collected import (
     tokens,
     zombies,
 )
-from support import MASK, NAN, mlp, reads, sampler, since, stock
+from builders.networks import mlp, reads, sampler
+from support import MASK, NAN, since, stock
 from torchrl_safe.testing import MaskReport, check_masks
 
 AGENTS = ("agents",)

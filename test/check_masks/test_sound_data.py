@@ -5,7 +5,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
-from collected import (
+from builders.collected import (
     ALIVE,
     board_game,
     c51,

@@ -10,11 +10,11 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules.distributions import LLMMaskedCategorical
 
-import continuous
 import support
 import torchrl_safe as safe
-from objectives import test_offline as offline
-from support import ACTIONS, FEATURES, VERSION, masked_actor, reads, stock
+from builders import batches, continuous, networks, offline, q_learning
+from builders.networks import masked_actor, reads
+from support import ACTIONS, FEATURES, VERSION, stock
 
 AGENTS, TOKENS = 3, 6
 STATIC, EVERY = ("zeros", "copy"), ("zeros", "copy", "skip")
@@ -41,11 +41,11 @@ NEEDS_A_ROW = {"no_rows": "TorchRL's own code, which it runs, fails on a batch o
 
 
 def critic():
-    return reads(support.mlp(1), "observation", "state_value")
+    return reads(networks.mlp(1), "observation", "state_value")
 
 
 def on_policy(shape, agents=()):
-    data = support.batch(masked_actor(safe), (*shape, *agents))
+    data = batches.batch(masked_actor(safe), (*shape, *agents))
     data = data.exclude("advantage", "value_target", "state_value")
     data.batch_size = data["next"].batch_size = shape
     for key in ("done", "terminated") if agents else ():  # which the team shares
@@ -71,7 +71,7 @@ class Speaker(TensorDictModule):
     """A language model, in the three forms that the token-level losses ask of one."""
 
     def __init__(self):
-        super().__init__(support.mlp(ACTIONS), [("history", "full")], ["logits"])
+        super().__init__(networks.mlp(ACTIONS), [("history", "full")], ["logits"])
 
     def forward(self, data):
         return data.set(
@@ -88,7 +88,7 @@ def token_loss(name, _, **options):
     if name != "TokenPPOLoss":
         options |= {"tokenizer": object()} if name == "SFTLoss" else {}
         return getattr(safe, name)(Speaker(), **options)
-    actor = reads(support.mlp(ACTIONS), ("history", "full"), "logits")
+    actor = reads(networks.mlp(ACTIONS), ("history", "full"), "logits")
     loss = safe.TokenPPOLoss(actor, entropy_coeff=0.1, **options)
     names = {"tokens": ("tokens", "full"), "old_log_prob": ("log_probs", "full")}
     loss.set_keys(mask=("masks", "all_assistant_mask"), **names)
@@ -147,9 +147,9 @@ for name in ("MAPPOLoss", "IPPOLoss"):
     ROWS[name] = Row(
         partial(actor_critic, name), team, since=13, has_returns=True, exempt=NO_KEYWORDS
     )
-ROWS["DiscreteSACLoss"] = Row(support.build_sac, support.q_batch)
-ROWS["DQNLoss"] = Row(support.build_dqn, support.q_batch, exempt=ONE_NETWORK)
-ROWS["QMixerLoss"] = Row(support.build_qmix, support.team_q_batch, exempt=ONE_NETWORK)
+ROWS["DiscreteSACLoss"] = Row(q_learning.build_sac, batches.q_batch)
+ROWS["DQNLoss"] = Row(q_learning.build_dqn, batches.q_batch, exempt=ONE_NETWORK)
+ROWS["QMixerLoss"] = Row(q_learning.build_qmix, batches.team_q_batch, exempt=ONE_NETWORK)
 ROWS["DiscreteIQLLoss"] = logged("iql")
 ROWS["DiscreteCQLLoss"] = logged("cql", exempt=ONE_NETWORK)
 ROWS["DistributionalDQNLoss"] = logged("c51", exempt=ONE_NETWORK | NO_KEYWORDS)
@@ -196,8 +196,8 @@ class OnTheObservation(nn.Module):
 
 def with_one_encoder(monkeypatch):
     """From now on, every network begins with the same layer."""
-    encoder, plain = OnTheObservation(nn.Linear(FEATURES, FEATURES)), support.mlp
-    for home in (support, continuous, offline):
+    encoder, plain = OnTheObservation(nn.Linear(FEATURES, FEATURES)), networks.mlp
+    for home in (networks, q_learning, continuous, offline):
         monkeypatch.setattr(home, "mlp", lambda *sizes: plain(*sizes).insert(0, encoder))
 
 

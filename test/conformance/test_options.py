@@ -6,18 +6,19 @@ from functools import partial
 import pytest
 import torch
 
-import support
 import torchrl_safe as safe
-from conformance.rows import ROWS, critic
-from continuous import at
-from objectives import test_dqn, test_qmix
+from builders import on_policy
+from builders.batches import batch
+from builders.networks import masked_actor
+from builders.q_learning import DQN_OPTIONS, QMIX_OPTIONS
+from conformance.rows import ROWS
 from support import (
     MASK,
     VERSION,
     assert_ignores_poison,
     assert_no_nan_in_backward,
     assert_same,
-    masked_actor,
+    at,
     padded,
     results,
     stock,
@@ -77,8 +78,8 @@ OPTIONS = {
         {"deactivate_vmap": True},
         {"use_prioritized_weights": False},
     ],
-    "DQNLoss": test_dqn.OPTIONS,
-    "QMixerLoss": test_qmix.OPTIONS,
+    "DQNLoss": DQN_OPTIONS,
+    "QMixerLoss": QMIX_OPTIONS,
 }
 # With an illegal action, this target differs from TorchRL's on purpose.
 AUTOMATIC = {"DiscreteSACLoss": {"target_entropy": "auto", "target_entropy_weight": 0.7}}
@@ -92,19 +93,15 @@ every_case = pytest.mark.parametrize(
 
 
 def build(name, library, **options):
-    if not ROWS[name].has_returns:
-        return ROWS[name].build(library, **options)
-    loss = getattr(library, name)(masked_actor(library), critic(), **options)
-    if options.get("delay_actor"):
-        stock.SoftUpdate(loss, eps=0.5)
-        loss.target_actor_network_params.apply_(lambda x: x + 0.2 * torch.randn_like(x))
-    return loss
+    if ROWS[name].has_returns:
+        return on_policy.build(library, name, **options)
+    return ROWS[name].build(library, **options)
 
 
 def batches(name, options, shape=(8,), legal=0.6):
     """With what a loss may be given and without: advantages, or prioritised replay's weights."""
     if ROWS[name].has_returns:
-        data = support.batch(masked_actor(safe), shape, legal)
+        data = batch(masked_actor(safe), shape, legal)
         return [data.exclude("next"), data.exclude("advantage", "value_target", "state_value")]
     data = ROWS[name].data(shape, legal, one_hot=options.get("action_space") == "one-hot")
     return [data.copy().set("priority_weight", torch.rand(shape)), data]

@@ -13,18 +13,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchrl_safe as safe
 from conformance.rows import ROWS, is_covered, with_one_encoder
-from continuous import SameNoise, at, cut, spoiled, trained
 from support import (
     INF,
     MASK,
     NAN,
     VERSION,
+    SameNoise,
     assert_ignores_poison,
     assert_same,
+    at,
     close,
+    cut,
     on_two_ranks,
     padded,
+    spoiled,
     stock,
+    trained,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*flattens a batch", "error:A term ")

@@ -12,7 +12,8 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 
 import torchrl_safe as safe
-from support import MASK, NAN, close, outcome
+from builders.batches import outcome
+from support import MASK, NAN, close
 from torchrl_safe.testing import assert_no_leak
 
 GAMMA, N = 0.9, 3

@@ -9,22 +9,10 @@ from torchrl.collectors import Collector
 from torchrl.envs import PettingZooWrapper, SerialEnv
 
 import torchrl_safe as safe
-from support import (
-    FLOATS,
-    INF,
-    MASK,
-    NAN,
-    assert_same,
-    batch,
-    build_sac,
-    close,
-    masked_actor,
-    mlp,
-    reads,
-    results,
-    stock,
-    twins,
-)
+from builders.batches import batch
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_sac
+from support import FLOATS, INF, MASK, NAN, assert_same, close, results, stock, twins
 from torchrl_safe import own_turns
 
 T, F = True, False

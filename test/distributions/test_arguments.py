@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import torchrl_safe as safe
-from support import masked_actor, state
+from builders.batches import state
+from builders.networks import masked_actor
 
 SINGLE = [safe.MaskedCategorical, safe.MaskedOneHotCategorical]
 EVERY = [

@@ -11,8 +11,10 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules.distributions import ReparamGradientStrategy
 
 import torchrl_safe as safe
-from strategies import MASK_DTYPES, masked_data
-from support import INF, NAN, action_mask, close, masked_actor, state, stock
+from builders.batches import action_mask, state
+from builders.networks import masked_actor
+from builders.strategies import MASK_DTYPES, masked_data
+from support import INF, NAN, close, stock
 from torchrl_safe import MaskedCategorical, MaskedOneHotCategorical
 from torchrl_safe.testing import assert_no_leak
 

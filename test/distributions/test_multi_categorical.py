@@ -12,21 +12,17 @@ from torch.distributions import kl_divergence
 from torchrl.data import MultiCategorical
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from support import FLOATS, INF, NAN, close, mlp, reads, sampler
-from test_execution import no_synchronisation
+from builders.distributions import NVEC, build
+from builders.networks import mlp, reads, sampler
+from support import FLOATS, INF, NAN, close
 from torchrl_safe import MaskedMultiCategorical
+from watching import no_synchronisation
 
 pytestmark = pytest.mark.usefixtures("device")
 
 FLOOR = math.log(1e-8)
-NVEC = (3, 2, 4)
 USES = [[True, False, False], [True, True, False], [True, True, True]]
 with_and_without_uses = pytest.mark.parametrize("uses", [None, USES])
-
-
-def build(logits, mask=None, uses=None, nvec=NVEC):
-    uses = None if uses is None else torch.as_tensor(uses)
-    return MaskedMultiCategorical(logits, nvec=nvec, mask=mask, uses=uses)
 
 
 def head_by_head(logits, mask, nvec):

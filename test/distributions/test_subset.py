@@ -6,7 +6,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from support import FLOATS, INF, NAN, action_mask, close, stock
+from builders.batches import action_mask
+from support import FLOATS, INF, NAN, close, stock
 from torchrl_safe import MaskedSubset
 from torchrl_safe.distributions._kl import subset_kl
 

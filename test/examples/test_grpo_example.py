@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributions import Categorical, kl_divergence
 
-import tiny_models
+from builders import tiny_models
 from support import close
 from torchrl_safe import TokenPPOLoss
 

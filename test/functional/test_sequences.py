@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies import masked_data
+from builders.strategies import masked_data
 from support import NAN, close
 from torchrl_safe import aggregate, sequence_mean, token_gae
 from torchrl_safe.testing import assert_no_leak

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies import masked_data
+from builders.strategies import masked_data
 from support import FLOATS, INF, NAN, close
 from torchrl_safe import (
     aggregate,

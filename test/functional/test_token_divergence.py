@@ -5,10 +5,9 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from support import INF, NAN, close
-from test_execution import no_synchronisation
-from test_launches import Launches
 from torchrl_safe import token_divergence_from_hidden
 from torchrl_safe.functional import _head_tiles, _tokens
+from watching import Launches, no_synchronisation
 
 pytestmark = pytest.mark.usefixtures("device")
 

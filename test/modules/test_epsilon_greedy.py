@@ -7,7 +7,8 @@ from torchrl.data import Categorical, OneHot
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import torchrl_safe as safe
-from support import ACTIONS, action_mask, stock
+from builders.batches import action_mask
+from support import ACTIONS, stock
 
 pytestmark = pytest.mark.usefixtures("device")
 

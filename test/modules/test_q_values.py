@@ -11,21 +11,19 @@ from torch import nn
 from torchrl.data import Categorical
 
 import torchrl_safe as safe
+from builders.batches import action_mask, q_batch, state
+from builders.networks import mlp
+from builders.q_learning import build_dqn
 from support import (
     ACTIONS,
     FEATURES,
     FLOATS,
     INF,
     NAN,
-    action_mask,
     assert_same,
-    build_dqn,
     close,
-    mlp,
-    q_batch,
     results,
     since,
-    state,
     stock,
     twins,
 )

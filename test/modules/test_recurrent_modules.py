@@ -12,21 +12,17 @@ from torch.utils._pytree import tree_leaves
 from torchrl.modules import set_recurrent_mode
 
 import torchrl_safe as safe
+from builders.recurrent import HIDDEN, INPUTS
+from builders.recurrent import build_module as build
 from support import NAN, VERSION, assert_same, since, twins
 
 pytestmark = pytest.mark.usefixtures("float64")
-INPUTS, HIDDEN = 3, 4
 KINDS = ["GRUModule", "LSTMModule"]
 LAYERS = [*itertools.product(KINDS, [{}, {"num_layers": 3, "bias": False}, {"python_based": True}])]
 # Before 0.15, TorchRL refuses these, or fails on them.
 if VERSION >= 15:
     LAYERS += [(kind, {"bidirectional": True, "num_layers": 2}) for kind in KINDS]
     LAYERS += [("LSTMModule", {"proj_size": 2, "num_layers": 2})]
-
-
-def build(library, kind, **options):
-    """In training mode, since cuDNN has no backward pass in evaluation mode."""
-    return getattr(library, kind)(INPUTS, HIDDEN, in_key="x", out_key="y", **options)
 
 
 def steps(module, batch, agents=(), rate=0.3, has_states=True):

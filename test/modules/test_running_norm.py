@@ -7,19 +7,10 @@ import torch
 from torch import nn
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    FLOATS,
-    NAN,
-    build_dqn,
-    close,
-    masked_actor,
-    mlp,
-    q_batch,
-    q_network,
-    reads,
-)
+from builders.batches import q_batch
+from builders.networks import masked_actor, mlp, q_network, reads
+from builders.q_learning import build_dqn
+from support import ACTIONS, FEATURES, FLOATS, NAN, close
 from torchrl_safe import GAE, MaskedRunningNorm
 from torchrl_safe.testing import assert_no_leak
 

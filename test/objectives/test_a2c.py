@@ -4,31 +4,15 @@ import pytest
 import torch
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 
-from support import (
-    MASK,
-    NAN,
-    assert_same,
-    batch,
-    masked_actor,
-    mlp,
-    padded,
-    reads,
-    results,
-    sampler,
-    since,
-    stock,
-    twins,
-)
+from builders.batches import batch
+from builders.networks import mlp, sampler
+from builders.on_policy import build_a2c as build
+from support import MASK, NAN, assert_same, padded, results, since, stock, twins
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 KEEP = [True] * 5 + [False] * 3
-
-
-def build(library, actor=None, **options):
-    actor = actor or masked_actor(library)
-    return library.A2CLoss(actor, reads(mlp(1), "observation", "state_value"), **options)
 
 
 def pair(**options):
@@ -48,7 +32,7 @@ def test_continuous_policies(kind):
     def continuous(library):
         net = torch.nn.Sequential(mlp(4), NormalParamExtractor())
         module = TensorDictModule(net, ["observation"], ["loc", "scale"])
-        return build(library, sampler(module, kind, ["loc", "scale"]))
+        return build(library, actor=sampler(module, kind, ["loc", "scale"]))
 
     ours, theirs = twins(continuous)
     data = batch(ours.actor_network).exclude("next")

@@ -14,38 +14,16 @@ from tensordict.nn import (
 from torch import nn
 
 import torchrl_safe as safe
-from chains import chained, head, hybrid, pick, picks
-from support import (
-    ACTIONS,
-    IS_OLD,
-    NAN,
-    act,
-    action_mask,
-    assert_same,
-    build_sac,
-    close,
-    estimates,
-    mlp,
-    moved,
-    padded,
-    q_batch,
-    reads,
-    results,
-    sampler,
-    since,
-    state,
-    stock,
-)
+from builders.batches import act, action_mask, estimates, q_batch, state
+from builders.chains import build, chained, head, hybrid, pick, picks
+from builders.networks import mlp, moved, reads, sampler
+from builders.q_learning import build_sac
+from support import ACTIONS, IS_OLD, NAN, assert_same, close, padded, results, since, stock
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 KEEP = torch.arange(24) % 4 > 0
 every_loss = pytest.mark.parametrize("name", ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "A2CLoss"])
-
-
-def build(name, actor, library=safe, **options):
-    torch.manual_seed(3)
-    return getattr(library, name)(actor, reads(mlp(1), "observation", "state_value"), **options)
 
 
 def fresh(legal=0.6, shape=(24,)):

@@ -8,33 +8,18 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torch import nn
 
-import continuous
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    MASK,
-    NAN,
-    act,
-    assert_same,
-    close,
-    masked_actor,
-    mlp,
-    q_batch,
-    q_network,
-    reads,
-    results,
-    since,
-    stock,
-    team_q_batch,
-)
-from support import build_qmix as qmix
+from builders.batches import q_batch, team_q_batch
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_qmix as qmix
+from builders.teams import ALIVE, OBSERVATION, Central, transitions
+from builders.teams import build_cooperative as build
+from support import FEATURES, MASK, NAN, assert_same, close, results, since, stock
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 T, F = True, False
-ALIVE, OBSERVATION = ("agents", "alive"), ("agents", "observation")
 ESTIMATORS = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator"]
 every_estimator = pytest.mark.parametrize("name", ESTIMATORS)
 
@@ -221,57 +206,6 @@ def test_it_warns_once_where_nobody_has_chosen(options, is_shared, count):
         warnings.simplefilter("always")
         gae(data.copy()), gae(data.copy())
     assert sum("cooperative=True" in str(x.message) for x in caught) == count
-
-
-class Central(nn.Module):
-    """Each agent's outputs, from everybody's observations."""
-
-    def __init__(self, outputs):
-        super().__init__()
-        self.net = mlp(outputs)
-
-    def forward(self, observation):
-        return self.net(observation + observation.sum(-2, keepdim=True))
-
-
-def build(name, cooperative=True, net=Central, **options):
-    own = {key: ("agents", key) for key in ("action", "reward", "done", "terminated")}
-    actor, space = masked_actor(safe, group=("agents",)), {"action_space": "categorical"}
-    q = reads(net(ACTIONS), OBSERVATION, ("agents", "action_value"))
-    v = reads(net(1), OBSERVATION, ("agents", "state_value"))
-    of_q = {"action_value": ("agents", "action_value"), "priority": ("agents", "td_error")}
-    if name in continuous.NAMES:
-        options |= {"policy_noise": 0} if name == "TD3Loss" else {}
-        loss = continuous.build(safe, name, ("agents",), **{"fill": "zeros"} | options)
-    elif name in ("ClipPPOLoss", "A2CLoss"):
-        loss = getattr(safe, name)(actor, v, **options)
-        loss.set_keys(value=("agents", "state_value"), **own)
-    elif name == "DiscreteSACLoss":
-        loss = safe.DiscreteSACLoss(actor, q, target_entropy=0.5, **space, **options)
-        loss.set_keys(**own, **of_q)
-    elif name == "DiscreteIQLLoss":
-        q = reads(net(ACTIONS), OBSERVATION, ("agents", "state_action_value"))
-        loss = safe.DiscreteIQLLoss(actor, q, v, **space, **options)
-        loss.set_keys(value=v.out_keys[0], state_action_value=q.out_keys[0], **own)
-    else:
-        loss = getattr(safe, name)(q_network(q, group=("agents",)), **space, **options)
-        loss.set_keys(value=("agents", "chosen_action_value"), **own, **of_q)
-    if any(key.startswith("target_") for key, _ in loss.named_children()):
-        stock.SoftUpdate(loss, eps=0.5)
-    loss.loss_mask_key = ALIVE
-    loss.make_value_estimator(gamma=0.9, cooperative=cooperative)
-    return loss
-
-
-def transitions(name, shape=(2, 4, 3)):
-    """Nobody is terminated, so only the masks tell of the deaths."""
-    each = continuous.transitions(shape) if name in continuous.NAMES else q_batch(shape)
-    each["next", "done"][:] = each["next", "terminated"][:] = False
-    alive = (torch.rand(shape[0], shape[1] + 1, 3) < 0.8).cumprod(1).bool()
-    alive[..., 0], alive[:, 2:, 1] = True, False
-    each["alive"], each["next", "alive"] = alive[:, :-1], alive[:, 1:]
-    data = TensorDict({"agents": each.exclude("next"), "next": {"agents": each["next"]}}, shape[:2])
-    return data if name in continuous.NAMES else act(masked_actor(safe, group=("agents",)), data)
 
 
 OURS = [

@@ -8,16 +8,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import torchrl_safe as safe
+from builders.batches import batch
+from builders.networks import mlp, reads
+from builders.q_learning import build_sac
 from support import (
     ACTIONS,
     FEATURES,
     assert_ignores_poison,
     assert_same,
-    batch,
-    build_sac,
-    mlp,
     padded,
-    reads,
     results,
     results_when_swapped,
     stock,

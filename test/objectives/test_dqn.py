@@ -9,46 +9,22 @@ from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    MASK,
-    NAN,
-    assert_same,
-    close,
-    mlp,
-    padded,
-    q_batch,
-    q_network,
-    reads,
-    results,
-    stock,
-    twins,
-)
-from support import build_dqn as build
+from builders.batches import q_batch
+from builders.networks import mlp, q_network, reads
+from builders.q_learning import DQN_OPTIONS as OPTIONS
+from builders.q_learning import build_dqn as build
+from builders.q_learning import transitions
+from support import ACTIONS, FEATURES, MASK, NAN, assert_same, close, padded, results, stock, twins
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 KEEP = [True] * 5 + [False] * 3
-OPTIONS = [
-    {},
-    {"action_space": "one-hot"},
-    {"double_dqn": True, "loss_function": "smooth_l1"},
-    {"double_dqn": True, "action_space": "one-hot", "reduction": "sum"},
-    {"delay_value": False, "loss_function": "l1", "reduction": "none"},
-    {"use_prioritized_weights": False},
-]
 every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
 
 def pair(**options):
     return twins(lambda library: build(library, **options))
-
-
-def transitions(options, shape=(8,), legal=0.6):
-    data = q_batch(shape, legal, one_hot=options.get("action_space") == "one-hot")
-    return data.set("priority_weight", torch.rand(shape))
 
 
 @pytest.mark.parametrize("one_hot", [False, True])

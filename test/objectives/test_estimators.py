@@ -7,22 +7,9 @@ import torch
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from support import (
-    MASK,
-    NAN,
-    VERSION,
-    close,
-    masked_actor,
-    mlp,
-    needs_new,
-    outcome,
-    padded,
-    reads,
-    since,
-    state,
-    stock,
-    twins,
-)
+from builders.batches import outcome, state
+from builders.networks import masked_actor, mlp, reads
+from support import MASK, NAN, VERSION, close, needs_new, padded, since, stock, twins
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")

@@ -8,30 +8,10 @@ from tensordict import LazyStackedTensorDict, TensorDict
 from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    NAN,
-    act,
-    assert_same,
-    batch,
-    build_dqn,
-    build_qmix,
-    build_sac,
-    close,
-    estimates,
-    masked_actor,
-    mlp,
-    outcome,
-    padded,
-    q_batch,
-    reads,
-    results,
-    since,
-    state,
-    stock,
-    team_q_batch,
-    twins,
-)
+from builders.batches import act, batch, estimates, outcome, q_batch, state, team_q_batch
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_dqn, build_qmix, build_sac
+from support import ACTIONS, NAN, assert_same, close, padded, results, since, stock, twins
 from torchrl_safe.testing import assert_no_leak, find_leaks
 
 pytestmark = pytest.mark.usefixtures("device", "float64")

@@ -14,8 +14,9 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 import torchrl_safe as safe
-from continuous import transitions
-from support import FEATURES, MASK, NAN, assert_same, close, mlp, padded, results, stock
+from builders.continuous import transitions
+from builders.networks import mlp
+from support import FEATURES, MASK, NAN, assert_same, close, padded, results, stock
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")

@@ -7,20 +7,24 @@ import torch
 from tensordict import TensorDict
 
 import torchrl_safe as safe
-from continuous import NAMES, SameNoise, at, build, cut, spoiled, trained, transitions
+from builders.continuous import NAMES, build, transitions
+from builders.networks import mlp, reads
 from support import (
     DRAWS_ANEW,
     MASK,
     NAN,
     VERSION,
+    SameNoise,
     assert_same,
+    at,
     close,
-    mlp,
+    cut,
     needs_new,
     padded,
-    reads,
     results,
+    spoiled,
     stock,
+    trained,
     twins,
 )
 from torchrl_safe.testing import assert_no_leak

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrl.objectives import LossModule
 
 import torchrl_safe as safe
-from continuous import build, spoiled
-from support import MASK, close, on_two_ranks
+from builders.continuous import build
+from support import MASK, close, on_two_ranks, spoiled
 
 pytestmark = pytest.mark.xdist_group("ranks")
 SHARES = [(7, 1), (5, 0), (0, 0)]

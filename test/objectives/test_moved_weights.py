@@ -8,7 +8,8 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 import torchrl_safe as safe
-from objectives.test_recurrent import (
+from builders.networks import masked_actor, reads
+from builders.recurrent import (
     CONTINUOUS,
     DISCRETE,
     ON_POLICY,
@@ -18,7 +19,7 @@ from objectives.test_recurrent import (
     episodes,
     memory,
 )
-from support import ACTIONS, VERSION, assert_same, masked_actor, reads, stock
+from support import ACTIONS, VERSION, assert_same, stock
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
 

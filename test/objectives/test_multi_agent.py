@@ -6,25 +6,20 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
+from builders.batches import act, estimates, outcome, state
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.teams import build
 from support import (
     ACTIONS,
     FEATURES,
     MASK,
     VERSION,
-    act,
     assert_same,
     close,
-    estimates,
-    masked_actor,
-    mlp,
     needs_new,
-    outcome,
     padded,
-    reads,
     results,
-    sampler,
     since,
-    state,
     stock,
     twins,
 )
@@ -38,25 +33,6 @@ NAMES = ["ClipPPOLoss", "KLPENPPOLoss", "DiscreteSACLoss"] + (
     [] if VERSION < 13 else ["MAPPOLoss", "IPPOLoss"]
 )
 PER_COLUMN = ["ESS", "explained_variance", "kl"]
-
-
-def build(library, name, net=None, **options):
-    actor = masked_actor(library, group=("agents",))
-    ends = {key: ("agents", key) for key in ("reward", "done", "terminated", "action")}
-    if name == "DiscreteSACLoss":
-        critic = reads(net or mlp(ACTIONS), ("agents", "observation"), ("agents", "action_value"))
-        options |= {"action_space": "categorical", "target_entropy": 0.5, "delay_qvalue": False}
-        loss = library.DiscreteSACLoss(actor, critic, **options)
-        loss.set_keys(
-            action_value=("agents", "action_value"), priority=("agents", "td_error"), **ends
-        )
-    else:
-        critic = reads(net or mlp(1), ("agents", "observation"), ("agents", "state_value"))
-        loss = getattr(library, name)(actor, critic, **options)
-        own = {key: ("agents", key) for key in ("advantage", "value_target")}
-        loss.set_keys(value=("agents", "state_value"), **own, **ends)
-    loss.make_value_estimator()
-    return loss
 
 
 def team_batch():

@@ -10,29 +10,27 @@ from torchrl.collectors.utils import split_trajectories
 from torchrl.data import MultiOneHot
 
 import torchrl_safe as safe
-from continuous import SIZE, SameNoise, build, q_critic, spoiled, trained, transitions
-from objectives import test_offline as offline
+from builders import offline
+from builders.batches import batch, q_batch
+from builders.continuous import SIZE, build, q_critic, transitions
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.q_learning import build_dqn, build_sac
 from support import (
     ACTIONS,
     DRAWS_ANEW,
     FEATURES,
     MASK,
     NAN,
+    SameNoise,
     assert_same,
-    batch,
-    build_dqn,
-    build_sac,
     close,
-    masked_actor,
-    mlp,
     needs_new,
     padded,
-    q_batch,
-    reads,
     results,
-    sampler,
     since,
+    spoiled,
     stock,
+    trained,
     twins,
 )
 

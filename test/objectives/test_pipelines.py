@@ -8,59 +8,22 @@ from torch import nn
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    MASK,
-    NAN,
-    act,
-    assert_same,
-    batch,
-    build_dqn,
-    build_sac,
-    close,
-    estimates,
-    masked_actor,
-    mlp,
-    outcome,
-    padded,
-    q_network,
-    reads,
-    results,
-    sampler,
-    state,
-    stock,
-    twins,
-)
+from builders.batches import act, batch, estimates, outcome, state
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.pipelines import NAMES, OnTheSphere, Pooled, build, transitions
+from builders.q_learning import build_sac
+from support import ACTIONS, FEATURES, MASK, NAN, assert_same, close, padded, results, stock, twins
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 KEEP = [True] * 5 + [False] * 3
-NAMES = ["DiscreteSACLoss", "ClipPPOLoss", "A2CLoss", "DQNLoss", "GAE"]
-
-
-def build(library, name, network, **options):
-    """`network(outputs, out_key)` makes each of the module's networks."""
-    if name == "GAE":
-        critic = network(1, "state_value")
-        return library.GAE(gamma=0.9, lmbda=0.8, value_network=critic, **options)
-    if name == "DQNLoss":
-        return build_dqn(library, q_network(network(ACTIONS, "action_value")), **options)
-    actor = masked_actor(library, module=network(ACTIONS, "logits"))
-    if name == "DiscreteSACLoss":
-        return build_sac(library, actor, network(ACTIONS, "action_value"), **options)
-    return getattr(library, name)(actor, network(1, "state_value"), **options)
 
 
 def outputs(module, data):
     if isinstance(module, stock.GAE):
         return {"advantage": module(data.copy())["advantage"]}
     return results(module, data)
-
-
-def transitions(shape=(8,), legal=0.6):
-    return batch(masked_actor(safe), shape, legal).exclude("state_value", "logits")
 
 
 def test_a_sac_critic_that_reads_what_the_actor_writes():
@@ -189,11 +152,6 @@ def test_a_lazy_stack_of_unlike_agents(name, fill):
     assert_same({k: x[:5] if k == "advantage" else x for k, x in found.items()}, expected)
 
 
-class Pooled(nn.Linear):
-    def forward(self, sets):
-        return super().forward(torch.stack([x.sum(0) for x in sets.unbind()]))
-
-
 @pytest.mark.parametrize("name", ["ClipPPOLoss", "A2CLoss", "DQNLoss"])
 @pytest.mark.parametrize("fill", ["zeros", "copy"])
 def test_a_jagged_observation(name, fill):
@@ -244,11 +202,6 @@ def test_a_head_with_neither_an_entropy_nor_rsample(name, coeff):
     data = act(ours.actor_network, state((8,)).update(estimates((8,))))
     assert_same(results(ours, data), results(theirs, data))
     assert_no_leak(ours, padded(data, KEEP), MASK)
-
-
-class OnTheSphere(nn.Linear):
-    def forward(self, x, present):
-        return super().forward(x / x.norm(dim=-1, keepdim=True))
 
 
 class Attending(nn.Linear):

@@ -17,28 +17,20 @@ from torchrl.collectors.utils import split_trajectories
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 import torchrl_safe as safe
+from builders.batches import act, action_mask, batch, estimates, outcome, state
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.q_learning import build_sac
 from support import (
     ACTIONS,
     FEATURES,
     MASK,
     NAN,
     VERSION,
-    act,
-    action_mask,
     assert_same,
-    batch,
-    build_sac,
     close,
-    estimates,
-    masked_actor,
-    mlp,
     needs_new,
-    outcome,
     padded,
-    reads,
     results,
-    sampler,
-    state,
     stock,
     twins,
 )

@@ -2,24 +2,22 @@
 
 import pytest
 import torch
-from torchrl.objectives import SoftUpdate, ValueEstimators
+from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
+from builders.batches import batch
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.on_policy import build
 from support import (
     ACTIONS,
     MASK,
     NAN,
     assert_no_nan_in_backward,
     assert_same,
-    batch,
     close,
-    masked_actor,
-    mlp,
     padded,
-    reads,
     results,
     results_when_swapped,
-    sampler,
     since,
     stock,
     twins,
@@ -31,15 +29,6 @@ pytestmark = pytest.mark.usefixtures("device", "float64")
 FAMILY = ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss"]
 KEEP = [True] * 5 + [False] * 3
 every_loss = pytest.mark.parametrize("name", FAMILY)
-
-
-def build(library, name="ClipPPOLoss", one_hot=False, actor=None, **options):
-    actor = actor or masked_actor(library, one_hot)
-    loss = getattr(library, name)(actor, reads(mlp(1), "observation", "state_value"), **options)
-    if options.get("delay_actor"):
-        SoftUpdate(loss, eps=0.5)
-        loss.target_actor_network_params.apply_(lambda x: x + 0.2 * torch.randn_like(x))
-    return loss
 
 
 def pair(name="ClipPPOLoss", **options):

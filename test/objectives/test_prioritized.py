@@ -4,7 +4,9 @@ import pytest
 import torch
 from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 
-from support import MASK, NAN, build_dqn, close, q_batch, results, twins
+from builders.batches import q_batch
+from builders.q_learning import build_dqn
+from support import MASK, NAN, close, results, twins
 
 pytest.importorskip(
     "torchrl._torchrl", reason="the segment trees need TorchRL's extension", exc_type=ImportError

@@ -5,32 +5,22 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
-from support import NAN, VERSION, assert_same, close, results, team_q_batch, twins
-from support import build_qmix as build
+from builders.batches import team_q_batch
+from builders.q_learning import QMIX_OPTIONS as OPTIONS
+from builders.q_learning import build_qmix as build
+from builders.q_learning import team_transitions as transitions
+from support import NAN, assert_same, close, results, twins
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 
 KEEP = [True] * 5 + [False] * 3
 ALIVE = ("agents", "alive")
-OPTIONS = [
-    {},
-    {"mixer": "vdn"},
-    {"action_space": "one-hot", "loss_function": "smooth_l1"},
-    {"mixer": "vdn", "delay_value": False},
-]
-if VERSION >= 15:
-    OPTIONS.append({"use_prioritized_weights": False})
 every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
 
 def pair(**options):
     return twins(lambda library: build(library, **options))
-
-
-def transitions(options, shape=(8,), legal=0.6):
-    data = team_q_batch(shape, legal, one_hot="action_space" in options)
-    return data.set("priority_weight", torch.rand(shape))
 
 
 def mixing_only(loss, key):

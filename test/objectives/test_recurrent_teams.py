@@ -1,6 +1,5 @@
 """One recurrent module for a team, against a plain loop over each life of each agent."""
 
-import copy
 import itertools
 
 import pytest
@@ -22,29 +21,13 @@ from torchrl.envs import (
 from torchrl.modules import set_recurrent_mode
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    MASK,
-    NAN,
-    VERSION,
-    action_mask,
-    assert_same,
-    close,
-    masked_actor,
-    q_network,
-    reads,
-    results,
-    stock,
-    with_moved_targets,
-)
+from builders.batches import action_mask
+from builders.networks import reads
+from builders.recurrent_teams import AGENTS, ALIVE, CODE, OPENS, SEEN, SIZE, STATE, build
+from support import ACTIONS, FEATURES, MASK, NAN, VERSION, assert_same, close, results, stock
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
-AGENTS, SIZE = 3, 2
-ALIVE, SEEN, STATE, CODE, OPENS = (
-    ("agents", name) for name in ("alive", "observation", "memory", "code", "opens")
-)
 LOSSES = ["DiscreteSAC", "QMixer", *(["MAPPO", "IPPO"] if VERSION >= 13 else [])]
 
 
@@ -106,38 +89,6 @@ class Loop(nn.Module):
 def memory():
     keys = {"in_keys": [SEEN, STATE], "out_keys": [CODE, ("next", *STATE)]}
     return safe.GRUModule(FEATURES, SIZE, **keys)
-
-
-def on(trunk, size, key):
-    return TensorDictSequential(copy.deepcopy(trunk), reads(nn.Linear(SIZE, size), CODE, key))
-
-
-def build(name, trunk, **options):
-    """The policy, and its loss."""
-    torch.manual_seed(1)
-    action, value = ("agents", "action"), ("agents", "action_value")
-    options |= {"loss_mask_key": ["auto", ALIVE]}
-    if name == "QMixer":
-        policy = q_network(on(trunk, ACTIONS, value), group=("agents",))
-        inputs, mix = (
-            [("agents", "chosen_action_value"), "state"],
-            stock.QMixer((AGENTS,), 4, AGENTS, "cpu"),
-        )
-        mixer = TensorDictModule(mix, inputs, ["chosen_action_value"])
-        loss = safe.QMixerLoss(policy, mixer, action_space="categorical", **options)
-        return policy, with_moved_targets(loss)
-    policy = masked_actor(safe, group=("agents",), module=on(trunk, ACTIONS, ("agents", "logits")))
-    if name == "DiscreteSAC":
-        options |= {"action_space": "categorical", "num_actions": ACTIONS, "deactivate_vmap": True}
-        loss = safe.DiscreteSACLoss(policy, on(trunk, ACTIONS, value), **options)
-        ends = {key: ("agents", key) for key in ("reward", "done", "terminated")}
-        loss.set_keys(action=action, action_value=value, **ends)
-        loss.make_value_estimator(gamma=0.9)
-        return policy, loss
-    loss = getattr(safe, f"{name}Loss")(policy, on(trunk, 1, "state_value"), **options)
-    loss.set_keys(action=action, sample_log_prob=("agents", "action_log_prob"))
-    loss.make_value_estimator(gamma=0.9, lmbda=0.8, deactivate_vmap=True)
-    return policy, loss
 
 
 def collect(policy, gru, returns=False, steps=10):

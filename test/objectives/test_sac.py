@@ -8,23 +8,10 @@ from tensordict.nn import TensorDictModule
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    MASK,
-    NAN,
-    assert_same,
-    batch,
-    close,
-    masked_actor,
-    mlp,
-    padded,
-    reads,
-    results,
-    sampler,
-    stock,
-    twins,
-)
-from support import build_sac as build
+from builders.batches import batch
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.q_learning import build_sac as build
+from support import ACTIONS, MASK, NAN, assert_same, close, padded, results, stock, twins
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")

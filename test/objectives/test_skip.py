@@ -6,20 +6,9 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 import torchrl_safe as safe
-from objectives.test_pipelines import NAMES, OnTheSphere, Pooled, build, transitions
-from support import (
-    FEATURES,
-    NAN,
-    assert_same,
-    close,
-    mlp,
-    padded,
-    reads,
-    results,
-    since,
-    stock,
-    twins,
-)
+from builders.networks import mlp, reads
+from builders.pipelines import NAMES, OnTheSphere, Pooled, build, transitions
+from support import FEATURES, NAN, assert_same, close, padded, results, since, stock, twins
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 

@@ -20,20 +20,20 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 
 import torchrl_safe as safe
-from continuous import build, spoiled, trained, transitions
+from builders.batches import batch
+from builders.continuous import build, transitions
+from builders.networks import masked_actor, mlp, reads
 from support import (
     FEATURES,
     MASK,
     VERSION,
     assert_same,
-    batch,
     close,
-    masked_actor,
-    mlp,
     padded,
-    reads,
     results,
+    spoiled,
     stock,
+    trained,
     twins,
 )
 

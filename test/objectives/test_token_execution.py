@@ -1,38 +1,11 @@
 """Packed rows, `token_gae`, the sampler correction and the fill, compiled and on any device."""
 
 import torch
-from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
 
+from builders.execution import build_packed_tokens as build
+from builders.execution import step
 from support import needs_new
-from test_execution import no_synchronisation, step
-from torchrl_safe import TokenPPOLoss, token_gae
-
-
-def outputs_of(loss, data):
-    advantage, target = token_gae(
-        data["reward"], data["value"], data["mask"], gamma=0.9, segment_ids=data["segment_ids"]
-    )
-    return [target, *loss(data.copy().set("advantage", advantage)).values()]
-
-
-def build(device):
-    torch.manual_seed(0)
-    names = ("reward", "value", "old_log_prob", "sampler_log_prob")
-    entries = {name: -2 - torch.rand(3, 6) for name in names}
-    entries |= {"mask": (torch.rand(3, 6) - 0.3).relu(), "sampler_mask": torch.rand(3, 6) < 0.8}
-    entries |= {"tokens": torch.randint(7, (3, 6)), "segment_ids": torch.randint(2, (3, 6))}
-    entries["collector", "mask"] = torch.arange(3) > 0
-    loss = TokenPPOLoss(
-        TensorDictModule(torch.nn.Embedding(7, 7), ["tokens"], ["logits"]),
-        objective="gspo",
-        aggregation="sequence_mean",
-        normalize_advantage="sequence",
-        sampler_correction="mask",
-        sampler_level="sequence",
-    ).to(device)
-    data = TensorDict({key: x.to(device) for key, x in entries.items()}, [3])
-    return outputs_of, (loss, data), list(loss.parameters())
+from watching import no_synchronisation
 
 
 @needs_new

@@ -8,20 +8,10 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 
 import torchrl_safe as safe
-from support import (
-    ACTIONS,
-    FEATURES,
-    MASK,
-    NAN,
-    build_dqn,
-    close,
-    q_batch,
-    q_network,
-    reads,
-    stock,
-    team_q_batch,
-    with_moved_targets,
-)
+from builders.batches import q_batch, team_q_batch
+from builders.networks import q_network, reads
+from builders.q_learning import build_dqn, with_moved_targets
+from support import ACTIONS, FEATURES, MASK, NAN, close, stock
 
 pytestmark = pytest.mark.usefixtures("float64")
 SIZE, LENGTHS = 3, [4, 1, 6]

@@ -8,19 +8,18 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from chains import picks
+from builders.batches import batch
+from builders.chains import picks
+from builders.networks import masked_actor, mlp, reads, sampler
+from builders.on_policy import GAMMA, RHO, C
+from builders.on_policy import build_vtrace as build
 from support import (
     MASK,
     assert_no_nan_in_backward,
     assert_same,
-    batch,
     close,
-    masked_actor,
-    mlp,
     padded,
-    reads,
     results,
-    sampler,
     since,
     stock,
     twins,
@@ -28,15 +27,7 @@ from support import (
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
-GAMMA, RHO, C = 0.9, 1.2, 0.9
 KEEP = torch.tensor([0, 1, 1, 1, 0, 1, 1, 1, 1, 0], dtype=torch.bool)
-
-
-def build(library=safe, actor=None, **options):
-    critic = reads(mlp(1), "observation", "state_value")
-    options = {"gamma": GAMMA, "rho_thresh": RHO, "c_thresh": C} | options
-    actor = actor or masked_actor(library)
-    return library.VTrace(actor_network=actor, value_network=critic, **options)
 
 
 def rollout(actor, shape=(10,)):

@@ -9,7 +9,10 @@ import torch
 from torchrl.objectives import ValueEstimators
 
 import torchrl_safe as safe
-from support import batch, build_sac, masked_actor, mlp, padded, reads, results
+from builders.batches import batch
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_sac
+from support import padded, results
 
 torch.manual_seed(0)
 actor, critic = masked_actor(safe), reads(mlp(1), "observation", "state_value")

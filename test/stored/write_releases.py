@@ -10,8 +10,11 @@ from pathlib import Path
 import torch
 
 import torchrl_safe as safe
-from continuous import NAMES, build, transitions
-from support import MASK, batch, build_dqn, masked_actor, mlp, padded, q_batch, reads, results
+from builders.batches import batch, q_batch
+from builders.continuous import NAMES, build, transitions
+from builders.networks import masked_actor, mlp, reads
+from builders.q_learning import build_dqn
+from support import MASK, padded, results
 
 torch.manual_seed(0)
 keep = torch.arange(8) % 3 < 2

@@ -12,8 +12,8 @@ from torchrl.objectives import llm as stock
 
 import torchrl_safe as safe
 from support import INF, MASK, NAN, VERSION, assert_same, close, needs_new, results, since
-from test_execution import no_synchronisation
 from torchrl_safe.testing import assert_no_leak
+from watching import no_synchronisation
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 

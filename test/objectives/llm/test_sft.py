@@ -8,8 +8,8 @@ from torchrl.objectives import llm as stock
 
 import torchrl_safe as safe
 from support import MASK, NAN, assert_same, results
-from test_execution import no_synchronisation
 from torchrl_safe.testing import assert_no_leak
+from watching import no_synchronisation
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 

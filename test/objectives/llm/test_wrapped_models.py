@@ -10,10 +10,10 @@ from torchrl.envs.llm import ChatEnv, RetrieveLogProb
 from torchrl.modules.llm import TransformersWrapper
 from torchrl.objectives import llm as stock
 
-import tiny_models
 import torchrl_safe as safe
+from builders import tiny_models
 from support import MASK, NAN, VERSION, assert_same, close, results
-from test_launches import Launches
+from watching import Launches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

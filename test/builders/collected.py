@@ -27,8 +27,8 @@ from torchrl.data import (
 from torchrl.envs import GymWrapper, MarlGroupMapType, PettingZooWrapper, default_info_dict_reader
 
 import torchrl_safe as safe
+from builders.networks import masked_actor, reads, sampler
 from shared.envs import ForagingBatch
-from support import masked_actor, reads, sampler
 
 TRAJECTORY, ALIVE = ("collector", "traj_ids"), ("agents", "mask")
 

@@ -10,7 +10,9 @@ from tensordict.nn import (
 from torch import nn
 
 import torchrl_safe as safe
-from support import ACTIONS, FEATURES, mlp, reads
+from builders import on_policy
+from builders.networks import mlp, reads
+from support import ACTIONS, FEATURES
 
 
 def head(name, distribution, in_keys, **options):
@@ -75,3 +77,9 @@ def hybrid(kind=torch.distributions.Normal):
         reads(mlp(ACTIONS, 2), "amount", "b_logits"),
         pick("b", "action_mask"),
     )
+
+
+def build(name, actor, library=safe, **options):
+    """A loss for `actor`, always with the same critic."""
+    torch.manual_seed(3)
+    return on_policy.build(library, name, actor=actor, **options)

@@ -5,7 +5,9 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
-from support import FEATURES, NAN, VERSION, mlp, moved, outcome, padded, reads, sampler, stock
+from builders.batches import outcome
+from builders.networks import mlp, moved, reads, sampler
+from support import FEATURES, VERSION, stock
 
 SIZE = 2  # of an action
 NAMES = ["SACLoss", "CrossQLoss", "REDQLoss", "TD3Loss", "TD3BCLoss", "DDPGLoss", "CQLLoss"]
@@ -75,42 +77,3 @@ def transitions(shape=(8,)):
 
     later = {"observation": torch.randn(*shape, FEATURES), **outcome(shape)}
     return TensorDict(step() | step("collector_") | {"next": later}, shape)
-
-
-def spoiled(data, keep):
-    def spoil(x):
-        where = ~keep.view(keep.shape + (1,) * (x.ndim - keep.ndim))
-        return x.masked_fill(where, NAN if x.is_floating_point() else True)
-
-    return padded(data.apply(spoil), keep)
-
-
-def cut(data, keep):
-    """The rows that count, truncated where the next one does not."""
-    ends, done = keep & ~torch.cat([keep[..., 1:], keep[..., :1] & False], -1), data["next", "done"]
-    ends = ends.view(ends.shape + (1,) * (done.ndim - ends.ndim))
-    return data.copy().set(("next", "done"), done | ends)[keep]
-
-
-def at(keep, found):
-    """The entries that have a value for each row, at those that count; the others must hold 0."""
-    for key, x in found.items():
-        for dim in () if key.startswith(("grad", "buffer")) else (0, 1):
-            if x.shape[dim : dim + keep.ndim] == keep.shape:
-                rows = (slice(None),) * dim
-                assert not x[(*rows, ~keep)].any(), key
-                found[key] = x[(*rows, keep)]
-    return found
-
-
-def trained(found):
-    return {key: x for key, x in found.items() if key.startswith(("loss", "grad"))}
-
-
-class SameNoise(torch.overrides.TorchFunctionMode):
-    """Draws that do not depend on the batch's size."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **(kwargs or {}))
-        names = ("normal_", "normal", "uniform_", "randn", "randn_like", "rand")
-        return out.fill_(0.2) if getattr(func, "__name__", "") in names else out

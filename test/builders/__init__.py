@@ -1,0 +1,1 @@
+"""The networks, losses and batches that the tests are built from, with a file for each subject."""

@@ -1,0 +1,12 @@
+"""Distributions with several heads."""
+
+import torch
+
+from torchrl_safe import MaskedMultiCategorical
+
+NVEC = (3, 2, 4)
+
+
+def build(logits, mask=None, uses=None, nvec=NVEC):
+    uses = None if uses is None else torch.as_tensor(uses)
+    return MaskedMultiCategorical(logits, nvec=nvec, mask=mask, uses=uses)
