@@ -1,6 +1,7 @@
 """What each release stored gives the same numbers, and new pickles name no private module."""
 
 import io
+import lzma
 import pickle
 import re
 import sys
@@ -10,12 +11,14 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.objectives import ValueEstimators
+from torchrl.objectives.value import ValueEstimatorBase
 
 import torchrl_safe as safe
 from builders import continuous
 from builders.continuous import NAMES, build
 from builders.networks import masked_actor, mlp, reads
 from builders.q_learning import build_sac
+from stored.cases import CASES
 from support import assert_same, close, needs_new, results
 
 
@@ -69,6 +72,34 @@ def test_the_losses_of_a_later_release(release):
             loss.load_state_dict(case["state"], strict=True)
             assert_same(results(loss, data), case["results"], tol=1e-5)
     assert release == "0.2.0" or pickle.loads(cases["own"]["pickle"]).group == "agents"
+
+
+@pytest.fixture(scope="module")
+def released():
+    file = Path(__file__).parent / "stored" / "modules-0.4.0.pkl.xz"
+    return pickle.loads(lzma.decompress(file.read_bytes()))
+
+
+@needs_new
+@pytest.mark.parametrize("name", CASES)
+def test_a_used_object_of_0_4_0(name, released):
+    case, entry, found = CASES[name], released[name], []
+    data = TensorDict(entry["data"], entry["shape"])
+    if "pickle" in entry:
+        found.append(pickle.loads(entry["pickle"]))
+        found.append(pickle.loads(pickle.dumps(found[0])))
+    if "state" in entry:
+        torch.manual_seed(1)  # other weights and steps than the stored ones
+        found.append(case.build())
+        case.use(found[-1], case.data())  # which registers the target entropy
+        found[-1].load_state_dict(entry["state"], strict=True)
+    if isinstance(found[-1], ValueEstimatorBase):  # whose `state_dict` leaves the networks out
+        for key in ("value_network", "actor_network"):
+            if (network := getattr(found[0], key, None)) is not None:
+                getattr(found[-1], key).load_state_dict(network.state_dict())
+    assert entry["results"]
+    for each in found:
+        assert_same(case.use(each, data), entry["results"], tol=1e-5)
 
 
 def test_classes_pickle_under_their_public_names():

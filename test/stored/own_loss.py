@@ -1,4 +1,4 @@
-"""A user's masked loss, which modules-0.3.0.pt holds a pickle of."""
+"""A user's masked losses, which the stored files hold pickles of."""
 
 import torch
 from tensordict import TensorDict
@@ -15,3 +15,14 @@ class OwnLoss(LossModule):
 
     def forward(self, tensordict):
         return TensorDict(loss=self.layer(tensordict["observation"]).square().mean())
+
+
+@safe.masked(reads_mask=True)
+class OwnMeans(LossModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(5, 1)
+
+    def forward(self, tensordict):
+        errors = self.layer(tensordict["observation"]).squeeze(-1).square()
+        return TensorDict(loss=safe.masked_mean(errors, tensordict["collector", "mask"]))
