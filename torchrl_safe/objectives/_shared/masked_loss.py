@@ -35,7 +35,8 @@ class MaskedLoss(MaskOptions):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _compat.inherit_annotations(cls)
-        _stop_caching(cls)
+        if cls._mask_rules.is_foreign:  # our own code reads no cached parameters
+            _stop_caching(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
