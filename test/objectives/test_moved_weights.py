@@ -19,13 +19,15 @@ from builders.recurrent import (
     episodes,
     memory,
 )
+from conformance.rows import ROWS
 from support import ACTIONS, VERSION, assert_same, stock
 
-pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def flatten_as_cudnn_does(layer):
     for weight in layer._flat_weights:
+        weight.data_ptr()  # to look for overlaps, which fails under `vmap`
         weight.data = weight.detach().clone()
 
 
@@ -51,6 +53,7 @@ def assert_trains_alike(make, data, monkeypatch):
 
 
 @pytest.mark.parametrize("name", DISCRETE + ON_POLICY + CONTINUOUS[: 8 if VERSION >= 14 else 7])
+@pytest.mark.usefixtures("float64")
 def test_a_loss_trains_as_it_does_on_the_cpu(name, monkeypatch):
     gru = memory(safe)
     assert_trains_alike(lambda: build(name, gru), episodes(gru, name), monkeypatch)
@@ -74,6 +77,7 @@ def actor_and_critic(kind, is_shared, **options):
 
 
 @pytest.mark.parametrize("name", ["DDPG", "ClipPPO", "A2C"])
+@pytest.mark.usefixtures("float64")
 def test_any_masked_class_does(name, monkeypatch):
     kind = safe.masked(getattr(stock, f"{name}Loss"))
     data = episodes(memory(safe), name)
@@ -83,9 +87,25 @@ def test_any_masked_class_does(name, monkeypatch):
 @pytest.mark.parametrize("then", [lambda x: x, copy.deepcopy, nn.Module.double])
 @pytest.mark.parametrize("separate_losses", [False, True])
 @pytest.mark.parametrize("name", ["DDPG", "ClipPPO"])
+@pytest.mark.usefixtures("float64")
 def test_a_critic_follows_the_memory_that_it_shares(name, separate_losses, then, monkeypatch):
     def make():
         kind = getattr(safe, f"{name}Loss")
         return then(actor_and_critic(kind, True, separate_losses=separate_losses))
 
     assert_trains_alike(make, episodes(memory(safe), name), monkeypatch)
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.since <= VERSION])
+def test_no_module_keeps_detached_parameters(name):
+    module = ROWS[name].build(safe)
+    module(ROWS[name].data((8,)))
+    assert not vars(module).get("_cache")
+
+
+@pytest.mark.parametrize("name", ["DiscreteSAC", "SAC"])
+def test_the_error_under_vmap_still_names_the_remedy(name, monkeypatch):
+    gru = memory(safe)
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_cudnn_does)
+    with pytest.raises(RuntimeError, match=r"Pass deactivate_vmap=True.*data pointer"):
+        build(name, gru, deactivate_vmap=False)(episodes(gru, name))

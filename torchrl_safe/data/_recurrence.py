@@ -99,7 +99,9 @@ def under_vmap(networks: Iterable[nn.Module | None], call: Callable[..., Any], *
     try:
         return call(*args)
     except RuntimeError as error:
-        if not are_recurrent(networks) or not re.match("vmap|Batching rule", str(error)):
+        # On a GPU it fails earlier, as PyTorch flattens the weights for cuDNN.
+        is_vmaps = re.match("vmap|Batching rule|Cannot access data pointer", str(error))
+        if not are_recurrent(networks) or not is_vmaps:
             raise
         raise RuntimeError(
             "`vmap` cannot run this recurrent network. Pass deactivate_vmap=True to the loss or "
