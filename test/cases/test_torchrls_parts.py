@@ -1,0 +1,57 @@
+"""Padding stays out of the statistics where TorchRL's estimator or trainer meets our loss."""
+
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+from torchrl import collectors, objectives
+from torchrl.envs import GymWrapper
+
+import torchrl_safe as safe
+from cases.builders import MASK, flags, lengths_mask, ppo, trained, transitions
+from pipelines.games import Log, Solo
+from support import assert_same, close, needs_new
+
+
+@pytest.mark.parametrize("key", [MASK, "valid"], ids=["collector", "named"])
+def test_torchrls_gae_is_masked_when_it_is_handed_to_our_loss(key):
+    def with_stock_gae(library, **named):
+        loss = ppo(library, functional=False, **named)
+        options = {"gamma": 0.9, "lmbda": 0.8, "value_network": loss.critic_network}
+        loss.value_estimator = objectives.value.GAE(**options, average_gae=True)
+        return loss
+
+    keep, data = lengths_mask(4, 2, 3), transitions(3, 4)
+    data["next", "done"] = flags([[0, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]])
+    data["action_log_prob"] = -torch.rand(3, 4) - 0.5
+    found = trained(with_stock_gae(safe, loss_mask_key=key), data.copy().set(key, keep))
+    assert_same(found, trained(with_stock_gae(objectives), data[keep]), tol=1e-5)
+
+
+@needs_new
+@pytest.mark.filterwarnings("ignore:.*experimental/prototype")
+def test_our_ppo_trainer_learns_from_padded_episodes_as_torchrls_does_from_the_steps():
+    from torchrl.trainers.algorithms import PPOTrainer
+
+    def weights_after_a_step(library, trainer, split_trajs):
+        loss, game = ppo(library), Solo([["...x"], [".t"], ["....x"]], Log())
+        env = GymWrapper(game, categorical_action_encoding=True)
+        start = parameters_to_vector(loss.parameters())
+        torch.manual_seed(0)
+        trainer(
+            collector=collectors.Collector(
+                env, loss.actor_network, frames_per_batch=11, split_trajs=split_trajs
+            ),
+            loss_module=loss,
+            optimizer=torch.optim.SGD(loss.parameters(), 0.1),
+            total_frames=11,
+            frame_skip=1,
+            optim_steps_per_batch=1,
+            num_epochs=1,
+            progress_bar=False,
+            enable_logging=False,
+        ).train()
+        assert not torch.equal(parameters_to_vector(loss.parameters()), start)
+        return parameters_to_vector(loss.parameters())
+
+    right = weights_after_a_step(objectives, PPOTrainer, split_trajs=False)
+    close(weights_after_a_step(safe, safe.PPOTrainer, split_trajs=True), right, 1e-5)
