@@ -23,8 +23,6 @@ REPORTS_RATIOS = VERSION >= (0, 12)
 REDUCES_ESS = VERSION < (0, 13, 3)
 # It then scores an action that it draws itself, and writes that over the stored one.
 REINFORCE_DRAWS_ANEW = VERSION < (0, 14, 1)
-# Before, only ("next", "truncated") tells a `SliceSampler`'s slices apart.
-SLICES_HAVE_IS_INIT = VERSION >= (0, 13)
 # With a "shifted_valid" entry, these versions divide by the biased standard deviation.
 PPO_IS_BIASED_WHEN_SHIFTED = VERSION >= (0, 13)
 GAE_IS_BIASED_WHEN_SHIFTED = (0, 13) <= VERSION < (0, 15)
@@ -93,6 +91,29 @@ def clip_range(loss: Any) -> tuple[Tensor, Tensor]:
         return loss.clip_epsilon_low, loss.clip_epsilon_high
     epsilon = loss.clip_epsilon
     return (epsilon[0], epsilon[1]) if epsilon.numel() == 2 else (epsilon, epsilon)
+
+
+def alpha_batch(data: TensorDictBase | None) -> tuple[TensorDictBase | None, ...]:
+    """The further argument of CQL's and CrossQ's `alpha_loss`, which came with 0.13."""
+    return (data,) if VERSION >= (0, 13) else ()
+
+
+def register_gae(trainer: Any, gae: nn.Module | None) -> None:
+    """Before 0.13, `PPOTrainer` runs only an estimator that it has built itself."""
+    if VERSION < (0, 13) and gae is not None:
+        trainer.register_op("pre_epoch", gae)
+        trainer._pre_epoch_ops.insert(0, trainer._pre_epoch_ops.pop())  # before the buffer's
+
+
+def trainer_from_env(build: Any, *args: Any, **kwargs: Any) -> Any:
+    """`PPOTrainer.from_env`, which calls `build` in place of the class."""
+    from torchrl.trainers.algorithms import PPOTrainer
+
+    if VERSION < (0, 15):
+        raise NotImplementedError(
+            f"`from_env` needs TorchRL 0.15, found {torchrl.__version__}. Call the constructor."
+        )
+    return PPOTrainer.from_env.__func__(build, *args, **kwargs)
 
 
 def tokenizing_device(loss: Any) -> torch.device:

@@ -16,7 +16,6 @@ from torchrl.objectives import ValueEstimators
 from ..distributions import MaskedCategorical
 from ..modules import EGreedyModule
 from ..objectives import ClipPPOLoss, DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss
-from ..objectives.value._cooperative import warn_unless_chosen
 from ._dead_agents import find_masks
 
 USUAL_MASK = "mask"
@@ -81,10 +80,6 @@ class _SafeAlgorithm(algorithms.Algorithm):
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
         if mask := self._masks.get(group):
             batch = mask.cleared(batch)
-            # BenchMARL is about to copy a team's reward for each agent, which hides that it is one.
-            is_shared = batch.get(("next", group, "reward"), None) is None
-            if is_shared and not isinstance(self, _SafeMixing):
-                warn_unless_chosen(self.get_loss_and_updater(group)[0].value_estimator)
         return super().process_batch(group, batch)
 
 

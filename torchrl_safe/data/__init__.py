@@ -1,4 +1,4 @@
-"""Tensordicts: lining a mask up with their entries, n-step returns, and a player's own turns."""
+"""Rewriting a rollout: as n-step transitions, or as a player's own turns."""
 
 from ._multi_step import MultiStep, MultiStepTransform
 from ._turns import own_turns

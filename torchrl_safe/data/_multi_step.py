@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from tensordict import TensorDict, TensorDictBase, pad
@@ -16,34 +18,43 @@ from torchrl import envs
 from .._public import public
 from ..functional._mask import Mask, widen
 from ..functional._off_policy import n_step_sums
-from ._alignment import any_within, pad_right
-from ._entries import leaves
-from ._keys import Key, path, require_tensor
-from ._ownership import Ownership
-from ._time import TRAJECTORY, VALID, at_steps, check_time, following
-from ._validity import Validity
+from ..masking._entries import Key, leaves, path, require_tensor
+from ..masking._reading import DISCOUNT, OVERLAPS, STEPS, VALID, Reading, mask_keys
+from ..masking._time import at_steps, check_time
+from ..masking._validity import any_within, either, pad_right
 
-_USUAL_MASKS = (VALID, ("mask",))
+_USUAL_MASKS = (VALID, ("mask",))  # the defaults of TorchRL's two classes
+
+
+class _Options(Protocol):
+    """The settings that both classes have."""
+
+    gamma: float
+    n_steps: int
+    reward_keys: list[NestedKey]
+    done_key: NestedKey
+    done_keys: list[NestedKey]
+    mask_key: NestedKey
 
 
 @public
 class MultiStep(stock.MultiStep):
     """TorchRL's `MultiStep`, a collector's `postproc`, which sums rewards over up to `n_steps`.
 
-    A sum stops at an episode's end, before padding, where `("collector", "traj_ids")` changes, and
-    at the batch's end. All of `"next"` is that of the last step summed. Unlike in TorchRL that
+    A sum stops wherever a return ends, as before padding or between a collector's trajectories,
+    and at the batch's end. All of `"next"` is that of the last step summed. Unlike in TorchRL that
     includes `done` and `terminated`, so nothing bootstraps past a termination.
 
     A flag or a mask with an entry for each agent stops each agent's sum on its own, for all of
     the nested tensordict that holds it. What lies outside goes on as long as one agent does.
 
     Args:
-        gamma: The discount, which must be the loss's.
+        gamma: The discount. It is written as `"gamma"`, which the losses then use.
         n_steps: The most rewards in one sum.
         reward_keys: The rewards, under `"next"`. `"steps_to_next_obs"` counts those of the first.
         done_key: The episode's end, under `"next"`.
         done_keys: More flags under `"next"` that stop a sum, if they are there.
-        mask_key: A validity mask, which holds together with `("collector", "mask")`.
+        mask_key: A validity mask, as `loss_mask_key` names one. By default it is `"auto"`.
     """
 
     def __init__(
@@ -72,14 +83,15 @@ class MultiStep(stock.MultiStep):
 class MultiStepTransform(envs.MultiStepTransform):
     """TorchRL's `MultiStepTransform`, for a replay buffer, with the sums of our `MultiStep`.
 
-    It holds the last `n_steps` of each batch back until the next, so no sum stops at a batch's
-    end, and its `state_dict` has them. Padded episodes pass whole: those are masked rows of which
-    one ends in padding or all are done, or whose number is not that of the last batch.
+    It holds the last `n_steps` of an unfinished episode back until the next batch, so no sum stops
+    at a batch's end, and its `state_dict` has them. Several rows wait for the one that holds most.
+    Padded episodes pass whole: those are masked rows of which one ends in padding, or whose number
+    is not that of the last batch.
 
     It takes TorchRL's arguments.
     """
 
-    _buffer: Any
+    _buffer: TensorDictBase | None
 
     @functools.wraps(envs.MultiStepTransform.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -101,19 +113,18 @@ class MultiStepTransform(envs.MultiStepTransform):
                 f"{list(held.shape[:-1])} to {list(tensordict.shape[:-1])}. Give padded episodes "
                 f"the mask {VALID}, or use MultiStep on each batch."
             )
+        size = tensordict.shape[-1]
+        ready = size - min(self.n_steps, _unfinished(tensordict, self))
         # A collector may write its next batch into the same tensors.
-        self._buffer = tensordict[..., -self.n_steps :].clone()
-        if tensordict.shape[-1] <= self.n_steps:
-            return None
-        return _look_ahead(tensordict, self)[..., : -self.n_steps]
+        self._buffer = tensordict[..., ready:].clone() if ready < size else None
+        return _look_ahead(tensordict, self)[..., :ready] if ready else None
 
     def _are_episodes(self, data: TensorDictBase) -> bool:
-        """Whether rows that have a mask end in padding, all end, or continue no earlier ones."""
-        if data.batch_dims < 2 or not any(key in data for key in (VALID, self.mask_key)):
+        """Whether rows that have a mask end in padding, or continue no earlier ones."""
+        if data.batch_dims < 2 or not _masks(data, self):
             return False
         counts = any_within(_links(data, self)[()].counts, data.batch_dims)[..., -1]
-        done = data.get(path("next", self.done_key)).select(data.batch_dims - 1, -1)
-        return self._buffer is not None or bool(~counts.all() | done.all())
+        return self._buffer is not None or not counts.all()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -134,7 +145,7 @@ def _in_rows(batches: list[TensorDictBase]) -> TensorDictBase:
     return torch.cat([pad(x, [0, 0, 0, length - x.shape[-1]]) for x in rows])
 
 
-def _check_options(options: Any) -> None:
+def _check_options(options: _Options) -> None:
     if not 0 <= options.gamma <= 1:
         raise ValueError(f"`gamma` must be between 0 and 1, found {options.gamma}.")
     if isinstance(options.reward_keys, str):
@@ -149,12 +160,14 @@ class _Links(NamedTuple):
     goes_on: Tensor
 
 
-def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
+def _look_ahead(data: TensorDictBase, options: _Options) -> TensorDictBase:
     check_time(data)
     done = require_tensor(data, key := path("next", options.done_key), "done_key")
     if len(key) == 2 and done.shape[data.batch_dims :].numel() > 1:
         return _with_agents_as_rows(data, done.squeeze(-1).shape, options)
     time, links = data.batch_dims - 1, _links(data, options)
+    for link in links.values():
+        link.goes_on.movedim(time, 0)[-1:] = False
 
     def sums(x: Tensor, link: _Links, gamma: float) -> Tensor:
         x = Mask(pad_right(link.counts, x.ndim)).clear(x)
@@ -173,11 +186,20 @@ def _look_ahead(data: TensorDictBase, options: Any) -> TensorDictBase:
         out.set(path("next", key), total.to(reward.dtype) if reward.is_floating_point() else total)
         out.set(("next", "original_reward"), reward)
     steps = lengths.get(path(options.reward_keys[0])[:1], lengths[()])
-    added = {"steps_to_next_obs": steps, "gamma": options.gamma**steps, "nonterminal": steps > 1}
-    return out.update(added)
+    discount = options.gamma ** steps.to(widen(reward).dtype)
+    return out.update({STEPS: steps, DISCOUNT: discount, OVERLAPS: steps > 1})
 
 
-def _with_agents_as_rows(data: TensorDictBase, shape: torch.Size, options: Any) -> TensorDictBase:
+def _unfinished(data: TensorDictBase, options: _Options) -> int:
+    """The most steps that any row has after its last end of an episode."""
+    check_time(data)
+    goes_on = any_within(_links(data, options)[()].goes_on, data.batch_dims)
+    return int(goes_on.flip(-1).cumprod(-1).sum(-1).max()) if goes_on.numel() else 0
+
+
+def _with_agents_as_rows(
+    data: TensorDictBase, shape: torch.Size, options: _Options
+) -> TensorDictBase:
     """For a `done` at the root that has the agents, which all other entries must then have too."""
     if shared := [leaf.key for leaf in leaves(data) if leaf.tensor.shape[: len(shape)] != shape]:
         raise ValueError(
@@ -191,24 +213,23 @@ def _with_agents_as_rows(data: TensorDictBase, shape: torch.Size, options: Any) 
     return out.refine_names(*data.names)
 
 
-def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
+def _links(data: TensorDictBase, options: _Options) -> dict[Key, _Links]:
     """The team's under `()`, and then those of each group that has flags or a mask of its own."""
-    done = require_tensor(data, path("next", options.done_key), "done_key")
-    if (mask_key := path(options.mask_key or VALID)) not in _USUAL_MASKS:
-        require_tensor(data, mask_key, "mask_key")
-    masks = _groups(data, [VALID, mask_key])
+    require_tensor(data, path("next", options.done_key), "done_key")
+    masks = _groups(data, _masks(data, options))
     others = [options.done_keys] if isinstance(options.done_keys, str) else options.done_keys
     flags = _groups(data, [path("next", key) for key in (options.done_key, *others)])
-    ids = data.get(TRAJECTORY, done.new_zeros(data.shape)).reshape(data.shape)
+    named = [path(options.mask_key)]
 
     def of(group: Key) -> _Links:
-        valid: Any = Validity(torch.ones_like(ids, dtype=torch.bool), owners=Ownership())
-        for key in (key for key, owner in masks.items() if owner in ((), group)):
-            valid = valid.within_entry(data, key)
-        going = valid.within(following(valid.keep, data.ndim - 1)).within(ids == following(ids))
-        for key in (key for key, owner in flags.items() if owner in ((), group)):
-            going = going.within_entry(data, key, invert=True)
-        return _Links(pad_right(valid.keep, going.keep.ndim).expand_as(going.keep), going.keep)
+        own_masks = [key for key, owner in masks.items() if owner in ((), group)]
+        own_flags = [key for key, owner in flags.items() if owner in ((), group)]
+        keys = SimpleNamespace(done=own_flags[0][1:] if own_flags else "done")
+        batch = replace(Reading.of(data, own_masks, keys, named=named), cooperative=False)
+        goes_on = batch.valid.within(~either(batch.ends, *map(batch.flag, own_flags[1:]))).keep  # type: ignore[operator]
+        assert goes_on is not None
+        counts = pad_right(batch.valid.spread_over(data), goes_on.ndim)
+        return _Links(counts.expand_as(goes_on), goes_on.clone())
 
     groups = {
         group: of(group) for group in dict.fromkeys([*masks.values(), *flags.values()]) if group
@@ -220,6 +241,16 @@ def _links(data: TensorDictBase, options: Any) -> dict[Key, _Links]:
         for each in zip(*groups.values(), strict=True)
     ]
     return {(): _Links(*team), **groups}
+
+
+def _masks(data: TensorDictBase, options: _Options) -> list[Key]:
+    """The one that is named, or the usual ones and that of each reward's group."""
+    if (key := path(options.mask_key or VALID)) not in _USUAL_MASKS:
+        require_tensor(data, key, "mask_key")
+        return mask_keys(data, key, None)
+    groups = [path(each)[:1] for each in options.reward_keys if len(path(each)) > 1]
+    found = mask_keys(data, "auto", groups)
+    return list(dict.fromkeys(found + [key] * (data.get(key, None) is not None)))
 
 
 def _groups(data: TensorDictBase, keys: list[Key]) -> dict[Key, Key]:

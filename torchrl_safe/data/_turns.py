@@ -10,8 +10,11 @@ from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
 from ..functional._mask import as_bool, widen
-from ._keys import Key, path, require_tensor
-from ._time import TRAJECTORY, VALID, at_steps, check_time, following
+from ..masking._entries import Key, path, require_tensor
+from ..masking._reading import TRAJECTORY_IDS, VALID
+from ..masking._time import at_steps, check_time, following
+
+TRAJECTORY = TRAJECTORY_IDS[0]
 
 
 def own_turns(

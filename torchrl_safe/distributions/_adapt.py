@@ -41,11 +41,6 @@ def as_masked(dist: Any) -> MaskedCategorical:
     return ours(full.scatter(-1, slots, dist.logits)[..., :size], neg_inf=dist.neg_inf)
 
 
-def validates(dist: Any) -> bool:
-    """Whether `dist` checks the actions that it is given, and so must see only legal ones."""
-    return bool(dist._validate_args)
-
-
 def check_legal(dist: MaskedCategorical, index: Tensor, acting: Mask) -> None:
     """Raise if an action that counts is illegal. This waits for the device."""
     dist.log_prob(dist._encode(acting.clear(index, dist._decode(dist.mode))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -29,13 +28,11 @@ def given(mask: Any, indices: Any = OMITTED) -> tuple[Tensor | None, Tensor | No
     """The arguments that can say what is legal, with None for one that was omitted."""
     has_none = mask is None or indices is None
     mask, indices = None if mask is OMITTED else mask, None if indices is OMITTED else indices
-    # A warning would break a compiled graph.
-    if has_none and mask is None and indices is None and not torch.compiler.is_compiling():
-        warnings.warn(
-            "`mask` (or `indices`) is None, so every action is legal. An actor passes None for an "
-            "entry that the tensordict lacks: check the name in its `in_keys`. If nothing is "
-            "masked, leave the argument out.",
-            stacklevel=3,
+    if has_none and mask is None and indices is None:
+        raise ValueError(
+            "`mask` (or `indices`) is None, which is what an actor passes for an entry that the "
+            "tensordict lacks: check the name in its `in_keys`. If every action is legal, leave "
+            "the argument out."
         )
     return mask, indices
 

@@ -5,9 +5,12 @@ from ._advantages import group_advantages
 from ._aggregate import aggregate, sequence_mean
 from ._kl import approx_kl
 from ._statistics import masked_mean, masked_normalize, masked_sum, masked_var
-from ._token_divergence import token_divergence_from_hidden
-from ._token_gae import token_gae
-from ._tokens import token_log_probs, token_log_probs_from_hidden
+from .tokens import (
+    token_divergence_from_hidden,
+    token_gae,
+    token_log_probs,
+    token_log_probs_from_hidden,
+)
 
 __all__ = [
     "aggregate",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Collection, Sequence
 
 import torch
@@ -66,15 +65,3 @@ def assert_async(holds: Tensor, message: str) -> None:
     if not torch.compiler.is_compiling():
         holds = torch.func.debug_unwrap(holds)  # vmap has no rule for the assertion
     torch._assert_async(holds.all(), message)
-
-
-def warn_unless_among(warned: list[tuple[str, ...]], topic: str, message: str) -> None:
-    """Warn of each topic once, and note it in `warned`."""
-    if (topic,) not in warned:
-        warned.append((topic,))
-        _warn(message)
-
-
-@torch.compiler.assume_constant_result  # it then warns while tracing, and breaks no graph
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)

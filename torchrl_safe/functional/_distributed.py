@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._graph import OVER_RANKS, graph_nodes
-
 if TYPE_CHECKING:
     Group: TypeAlias = dist.ProcessGroup | None
 else:
@@ -35,11 +33,12 @@ class Rank:
     """This process, during a call of code that may take statistics over the ranks."""
 
     stands_in: bool  # whether its rows are only there for the code to run on
-    has_pooled: bool = False
+    has_pooled: bool = False  # whether it has taken a loss over the ranks
 
 
 class _Thread(threading.local):
-    ranks: tuple[Rank, ...] = ()
+    def __init__(self) -> None:  # a default on the class would fail torch.compile's guards
+        self.ranks: tuple[Rank, ...] = ()
 
 
 _thread = _Thread()
@@ -47,19 +46,13 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def watching_ranks(stands_in: bool) -> Iterator[Rank]:
+    """While foreign code runs. A rank that `stands_in` adds nothing to any sum."""
     outer, rank = _thread.ranks, Rank(stands_in)
     _thread.ranks = (*outer, rank)
     try:
         yield rank
     finally:
         _thread.ranks = outer
-
-
-def is_pooled(x: Tensor) -> bool:
-    """Whether `x` may come from a sum over the ranks. Only a graph can show that it does not."""
-    if torch.compiler.is_compiling() or not x.requires_grad:
-        return True
-    return any(node.name() == OVER_RANKS for node in graph_nodes([x]))
 
 
 class _Total(torch.autograd.Function):
@@ -83,7 +76,7 @@ def sums_over_ranks(parts: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
     if group is None:
         return parts
     for rank in _thread.ranks:
-        rank.has_pooled = True
+        rank.has_pooled |= not torch.is_grad_enabled() or any(x.requires_grad for x in parts)
     if _thread.ranks and _thread.ranks[-1].stands_in:
         parts = [part.where(torch.zeros_like(part, dtype=torch.bool), 0) for part in parts]
     flat = torch.cat([part.detach().flatten() for part in parts])
@@ -102,8 +95,6 @@ def of_each_rank(parts: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
 
 def max_over_ranks(local: Tensor, group: Group) -> Tensor:
     """The largest entry on any rank, without a gradient."""
-    if group is None:
-        return local
     largest = local.detach().clone(memory_format=torch.contiguous_format)
     dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
     return largest

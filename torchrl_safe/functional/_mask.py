@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -103,17 +104,17 @@ class Mask:
         return self if self.group is None else Mask(self.keep_for(x), self.weight)
 
     def sum(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        return sums_over_ranks([self._add_up(self.weigh(x), dim, keepdim)], self.group)[0]
+        return self._over_ranks(self._add_up(self.weigh(x), dim, keepdim))[0]
 
     def count(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The total weight of the positions of `x`."""
-        return sums_over_ranks([self._own_count(x, dim, keepdim)], self.group)[0]
+        return self._over_ranks(self._own_count(x, dim, keepdim))[0]
 
     def mean(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         if self._keeps_all_of(x):
             return widen(x).mean(dim, keepdim)
         own = self._add_up(self.weigh(x), dim, keepdim), self._own_count(x, dim, keepdim)
-        total, count = sums_over_ranks(own, self.group)
+        total, count = self._over_ranks(*own)
         return divide_or_zero(total, count)
 
     def means(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -122,13 +123,13 @@ class Mask:
         each = Mask(self.keep_for(parts[0]), self.weight)
         rows = each.weigh(torch.stack(parts).detach()).reshape(len(parts), -1)
         own = rows.sum(1), self._own_count(parts[0], None, False)
-        totals, count = sums_over_ranks(own, self.group)
+        totals, count = self._over_ranks(*own)
         return dict(zip(named, divide_or_zero(totals, count).unbind(), strict=True))
 
     def max(self, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The largest value that counts, or -inf; without a gradient."""
         own = self._largest(self.clear(x.detach(), -math.inf), dim, keepdim)
-        return max_over_ranks(own, self.group)
+        return own if self.group is None else max_over_ranks(own, self.group)
 
     def moments(self, x: Tensor, dim: Dims = None) -> Moments:
         """Under a process group, each rank's are pooled as by Chan et al. (1983)."""
@@ -158,6 +159,9 @@ class Mask:
 
     def normalize(self, x: Tensor, dim: Dims, eps: float, correction: float = 1) -> Tensor:
         return self.clear(self.moments(x, dim).standardized(eps, correction))
+
+    def _over_ranks(self, *own: Tensor) -> Sequence[Tensor]:
+        return own if self.group is None else sums_over_ranks(own, self.group)
 
     def _own_count(self, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32

@@ -12,12 +12,12 @@ from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot
 from torchrl.envs import ExplorationType, exploration_type
 
 from .._public import public
-from ..data._alignment import pad_right
-from ..data._keys import path, require
 from ..functional._checks import check_broadcast
 from ..functional._logits import draw_uniformly
 from ..functional._mask import as_bool
 from ..functional._q_values import in_empty_heads
+from ..masking._entries import path, require
+from ..masking._validity import pad_right
 
 
 @public

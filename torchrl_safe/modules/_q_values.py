@@ -13,10 +13,10 @@ from torch import Tensor
 from torchrl import modules
 
 from .._public import public
-from ..data._keys import require
 from ..functional._checks import assert_async, check_broadcast
 from ..functional._mask import Mask, as_bool, widen
 from ..functional._q_values import best_legal
+from ..masking._entries import require
 
 _REMEDY = "The module that chooses from the Q-values reads it."
 

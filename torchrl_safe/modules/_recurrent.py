@@ -12,10 +12,10 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import TensorDictPrimer
 
 from .._public import public
-from ..data._alignment import pad_right
-from ..data._keys import path, require
 from ..functional._mask import Mask, as_bool
 from ..functional._recurrence import States, run_one_step, run_sequences
+from ..masking._entries import path, require
+from ..masking._validity import pad_right
 
 
 class Recurrent(TensorDictModuleBase):

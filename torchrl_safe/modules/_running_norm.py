@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from .._public import public
 from ..functional._checks import assert_async, check_broadcast, check_non_negative, check_tensor
 from ..functional._distributed import Group, SharedGroup
 from ..functional._mask import Mask, as_bool, divide_or_zero, widen
+from ..masking._calls import is_in_a_call
 
+_NO_DATA = (
+    "MaskedRunningNorm has seen no row, and a loss or an estimator teaches it nothing. Collect with "
+    "it in training mode, or call its update(x, mask) first."
+)
 _STALE = (
     "MaskedRunningNorm was given an old copy of its statistics. TorchRL never updates those of a "
     "target network or an ensemble, and `loss.to` makes a copy too. Normalise the batch before "
@@ -23,7 +30,8 @@ _STALE = (
 class MaskedRunningNorm(nn.Module):
     """Standardises each feature by the mean and biased variance of all the rows that have counted.
 
-    It learns in training mode only, from a call's rows before it standardises them. No gradient
+    It learns from a row once: in training mode, as in collection, or by `update`. One of our losses
+    or estimators teaches it nothing, nor does a recomputation for the backward pass. No gradient
     runs through the statistics, which are the buffers `mean`, `var` and `count`. They start at 0,
     1 and 0, and stay in float32 if the module is cast to half precision.
 
@@ -36,6 +44,7 @@ class MaskedRunningNorm(nn.Module):
     mean: Tensor
     var: Tensor
     count: Tensor
+    _lost = torch.zeros(())  # what rounding has kept out of the mean and the variance
 
     def __init__(self, features: int, *, eps: float = 1e-8, group: Group = None) -> None:
         super().__init__()
@@ -51,6 +60,23 @@ class MaskedRunningNorm(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Standardise `[..., features]` under a `[...]` mask. A masked row gives 0."""
+        rows = self._rows(x, mask)
+        if is_in_a_call():
+            assert_async(self.count > 0, _NO_DATA)
+        elif self.training and not _is_recomputing():
+            self._learn(x, rows)
+        if self.mean is not self._own[1]:
+            count, mean = self._own
+            is_same = torch.isclose(self.mean, mean.to(self.mean), equal_nan=True)
+            assert_async(is_same | (self.count > count.to(self.count)), _STALE)
+        scaled = rows.clear(rows.clear(widen(x) - self.mean) * (self.var + self.eps).rsqrt())
+        return scaled.to(x.dtype) if x.is_floating_point() else scaled
+
+    def update(self, x: Tensor, mask: Tensor | None = None) -> None:
+        """Learn from the rows of `[..., features]` that a `[...]` mask keeps, in either mode."""
+        self._learn(x, self._rows(x, mask))
+
+    def _rows(self, x: Tensor, mask: Tensor | None) -> Mask:
         check_tensor("x", x)
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"`x` must have shape [..., {self.features}], found {tuple(x.shape)}.")
@@ -58,29 +84,33 @@ class MaskedRunningNorm(nn.Module):
         if mask is not None:
             rows.keep = as_bool(mask).unsqueeze(-1)
             check_broadcast("mask", mask, x.shape[:-1], "the rows of `x`")
-        if self.training:
-            self._learn(x.detach().unsqueeze(0), rows)
-        elif self.mean is not self._own[1]:
-            count, mean = self._own
-            is_same = torch.isclose(self.mean, mean.to(self.mean), equal_nan=True)
-            assert_async(is_same | (self.count > count.to(self.count)), _STALE)
-        scaled = rows.clear(rows.clear(widen(x) - self.mean) * (self.var + self.eps).rsqrt())
-        return scaled.to(x.dtype) if x.is_floating_point() else scaled
+        return rows
 
     def _learn(self, x: Tensor, rows: Mask) -> None:
         """Pool the new rows' moments with the old, as by Chan et al. (1983)."""
         if not torch.compiler.is_compiling() and _is_mapped(x) and not _is_mapped(self.mean):
             raise RuntimeError(
-                "MaskedRunningNorm cannot learn under `vmap`. Call its eval(), or pass "
-                "deactivate_vmap=True to the estimator that runs it."
+                "MaskedRunningNorm cannot learn under `vmap`. Call its eval(), or use one of "
+                "torchrl_safe's losses and estimators, in which it does not learn."
             )
-        new = rows.moments(x, list(range(x.ndim - 1)))
+        new = rows.moments(x.detach().unsqueeze(0), list(range(x.ndim)))
         size = new.size.flatten()[0]
         self.count += size.long()
         share = divide_or_zero(size, self.count.to(size.dtype))
         shift = torch.where(size > 0, new.mean.flatten() - self.mean, 0)
-        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * new.var(0).flatten())
-        self.mean += share * shift
+        spread = new.var(0).flatten() + (1 - share) * shift**2 - self.var
+        # Late in a run, a step is below the rounding error. Kahan's sum keeps what that loses.
+        old = torch.stack([self.mean, self.var])
+        steps = share * torch.stack([shift, spread]) + self._lost.to(old)
+        moved = old + steps
+        self._lost = torch.where(share < 0.5, steps - (moved - old), 0)
+        self.mean.copy_(moved[0])
+        self.var.copy_(torch.where(share == 1, new.var(0).flatten(), moved[1].clamp_min(0)))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Under `assign=True` the buffers are replaced, and are still its own."""
+        super()._load_from_state_dict(*args, **kwargs)
+        self._own, self._lost = (self.count, self.mean), torch.zeros(())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MaskedRunningNorm:
         """In bfloat16 a mean would stop moving after a few hundred batches."""
@@ -92,6 +122,11 @@ class MaskedRunningNorm(nn.Module):
         super()._apply(unless_half, recurse)
         self._own = self.count, self.mean
         return self
+
+
+def _is_recomputing() -> bool:
+    """Activation checkpointing runs the forward pass again, during the backward pass."""
+    return not torch.compiler.is_compiling() and ModuleTracker().is_bw
 
 
 def _is_mapped(x: Tensor) -> bool:

@@ -1,5 +1,6 @@
-"""Loss modules and advantage estimators on tensordicts."""
+"""Loss modules on tensordicts."""
 
+from ..masking._calls import unmasked
 from ._a2c import A2CLoss
 from ._bc import BCLoss
 from ._c51 import DistributionalDQNLoss
@@ -24,12 +25,9 @@ from ._masked import masked
 from ._ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
 from ._qmix import QMixerLoss
 from ._sac import DiscreteSACLoss
-from ._shared.terms import unmasked
 from .llm import TokenPPOLoss
-from .value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 __all__ = [
-    "GAE",
     "A2CLoss",
     "BCLoss",
     "CQLLoss",
@@ -46,21 +44,16 @@ __all__ = [
     "IQLLoss",
     "KLPENPPOLoss",
     "MAPPOLoss",
-    "MultiAgentGAE",
     "PPOLoss",
     "QMixerLoss",
     "REDQLoss",
     "RNDLoss",
     "ReinforceLoss",
     "SACLoss",
-    "TD0Estimator",
-    "TD1Estimator",
     "TD3BCLoss",
     "TD3Loss",
-    "TDLambdaEstimator",
     "TQCLoss",
     "TokenPPOLoss",
-    "VTrace",
     "masked",
     "unmasked",
 ]

@@ -8,12 +8,13 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl import objectives
 
-from ..data._alignment import pad_right
-from ..data._keys import listed, path
 from ..functional._mask import widen
-from ._shared.actor_critic import ActorCritic, check_advantage
-from ._shared.policy import Policy
-from ._shared.signatures import drop_in
+from ..masking._entries import listed, path
+from ..masking._inputs import inputs
+from ..masking._signatures import drop_in
+from ..masking._validity import pad_right
+from ..networks._policy import Policy
+from ._actor_critic import ActorCritic, check_advantage
 
 
 @drop_in
@@ -23,10 +24,10 @@ class A2CLoss(ActorCritic, objectives.A2CLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class, over the positions that count."""
-        data = self._with_advantage(tensordict)
-        keys, valid = self.tensor_keys, self._validity(data)
-        inputs, advantage = valid.inputs(data, self.actor_network), data.get(keys.advantage)
-        dist = self._distribution(inputs, self.actor_network_params, valid)
+        batch, keys = self._with_advantage(tensordict), self.tensor_keys
+        data, valid = batch.data, batch.valid
+        now, advantage = inputs(batch, self.actor_network), data.get(keys.advantage)
+        dist = self._distribution(now, self.actor_network_params, valid)
         # Several heads are summed down to the advantage's shape, as in PPO.
         rows = advantage.shape[:-1] if isinstance(dist, CompositeDistribution) else dist.batch_shape
         policy = Policy(dist, keys.action, valid, len(rows))
@@ -50,11 +51,10 @@ class A2CLoss(ActorCritic, objectives.A2CLoss):
 
     def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
         """The critic's loss at each position, and its clip fraction."""
-        valid = self._validity(tensordict)
-        inputs = valid.inputs(tensordict, self.critic_network)
-        loss, clip_fraction, *_ = self._fit_critic(inputs, valid)
+        batch = self._reading(tensordict)
+        loss, clip_fraction, *_ = self._fit_critic(inputs(batch, self.critic_network), batch.valid)
         loss = loss if self.critic_coeff is None else self.critic_coeff * loss
-        return valid.clear(loss), clip_fraction
+        return batch.valid.clear(loss), clip_fraction
 
     def _data_keys(self) -> list[NestedKey]:
         """TorchRL's own list fails on a policy with several actions."""

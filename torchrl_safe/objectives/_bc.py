@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
 from .. import _compat
-from ..data._alignment import fit
-from ..data._keys import require
-from ..data._stand_ins import filled
-from ..data._teams import whole_team
-from ..data._validity import Validity
 from ..distributions import MaskedDistribution
 from ..functional._mask import as_bool
-from ._drop_ins import RULES, TorchRLLoss
-from ._shared.logged_actions import score
-from ._shared.policy import action_mask_keys, samplers
-from ._shared.pooling import pooled
-from ._shared.rules import warn_once
-from ._shared.signatures import drop_in
+from ..masking._entries import require
+from ..masking._inputs import Network, make_finite, replaced, samplers
+from ..masking._pooling import pooled
+from ..masking._reading import Reading
+from ..masking._signatures import drop_in
+from ..masking._validity import fit
+from ..networks._calling import action_mask_keys
+from ..networks._logged_actions import score
+from ._torchrl_loss import RULES, TorchRLLoss
 
 
 @drop_in
@@ -43,31 +40,27 @@ class BCLoss(TorchRLLoss, _compat.BCLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`"loss_bc"`."""
         actor, keys, data = self.actor_network, self.tensor_keys, tensordict.copy()
-        action, valid = require(data, keys.action, "action"), self._unpadded(data)
+        action, batch = require(data, keys.action, "action"), self._unpadded(data)
+        valid = batch.valid
         if self._clones_choices(action):
-            log_prob, acting = score(actor, self.actor_network_params, data, valid, keys.action)
+            log_prob, acting = score(actor, self.actor_network_params, batch, keys.action)
             return TensorDict(loss_bc=acting.reduce(-log_prob, self.reduction))
         if isinstance(action, Tensor) and valid.keep is not None:
-            data.set(keys.action, filled(action, fit(valid.keep, action.shape), "copy"))
+            data.set(keys.action, replaced(action, fit(valid.keep, action.shape), "copy"))
         for key in _switch_keys(actor):  # a sample is 0 there too
             is_on = fit(as_bool(require(data, key, "mask", "The actor reads it.")), action.shape)
-            data.set(keys.action, filled(data.get(keys.action), is_on, "zeros"))
-        whole_team(valid, data).make_finite(data, actor.in_keys)  # in rows that are all padding
+            data.set(keys.action, replaced(data.get(keys.action), is_on, "zeros"))
+        make_finite(data, valid.of_steps(data), actor.in_keys)  # in rows that are all padding
         out = super().forward(data)
         return out if valid.group is None else pooled(self, out, data, valid)
 
-    def _unpadded(self, data: TensorDictBase) -> Validity:
-        """What counts and is not under `pad_mask`, which TorchRL then finds as booleans."""
-        valid, key = self._validity(data), getattr(self.tensor_keys, "pad_mask", None)
+    def _unpadded(self, data: TensorDictBase) -> Reading:
+        """The batch without what `pad_mask` marks, which TorchRL then finds as booleans."""
+        batch, key = self._reading(data), getattr(self.tensor_keys, "pad_mask", None)
         if key is None:
-            return valid
-        if data.get(key, None) is None:
-            message = f"The `pad_mask` entry {key!r} is not in the batch, so every action counts."
-            warn_once(self, "pad_mask", f"{message} Add it, or correct set_keys(pad_mask=...).")
-            return valid
-        return valid.within_entry(
-            data.set(key, valid.as_flag(data.get(key), key)), key, invert=True
-        )
+            return batch
+        data.set(key, batch.valid.as_flag(require(data, key, "pad_mask"), key))
+        return batch.within(batch.valid.within_entry(data, key, invert=True))
 
     def _clones_choices(self, action: Tensor) -> bool:
         """TorchRL would take the cross-entropy of a sample, or count rows with no legal action."""
@@ -79,7 +72,7 @@ class BCLoss(TorchRLLoss, _compat.BCLoss):
         )
 
 
-def _switch_keys(actor: Any) -> list[NestedKey]:
+def _switch_keys(actor: Network) -> list[NestedKey]:
     """The mask of the actor's `MaskedDistribution`, if it has one."""
     kinds = [getattr(x.distribution_class, "func", x.distribution_class) for x in samplers(actor)]
     return action_mask_keys(actor) if kinds == [MaskedDistribution] else []

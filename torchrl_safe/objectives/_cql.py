@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 
-from ..data._keys import require
 from ..functional._critics import distance
 from ..functional._mask import Mask, mean_in_the_gaps, widen
-from ._shared.q_function import QFunction, QValues
-from ._shared.q_learning import QLearning
-from ._shared.rules import Rules
-from ._shared.signatures import drop_in
-from ._shared.targets import bootstrap, present, priority_weight
+from ..masking._entries import require
+from ..masking._inputs import Network, inputs, next_inputs
+from ..masking._reading import Reading, priority_weight
+from ..masking._rules import Rules
+from ..masking._signatures import drop_in
+from ..networks._q_function import QFunction, QValues
+from ._objective import bootstrap
+from ._q_learning import QLearning
 
 
 @drop_in
@@ -37,33 +38,34 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""
-        q = self._q_values(tensordict, evaluate := self._q_function())
-        loss, metrics = self._fit(tensordict, q, evaluate)
+        batch, evaluate = self._reading(tensordict), self._q_function()
+        loss, metrics = self._fit(batch, q := self._q_values(batch, evaluate), evaluate)
         return TensorDict(loss_qvalue=loss, loss_cql=self._penalty(tensordict, q), **metrics)
 
     @dispatch
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The TD loss alone, and the metrics."""
-        evaluate = self._q_function()
-        return self._fit(tensordict, self._q_values(tensordict, evaluate), evaluate)
+        batch, evaluate = self._reading(tensordict), self._q_function()
+        return self._fit(batch, self._q_values(batch, evaluate), evaluate)
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The conservative term alone. It runs the network itself."""
-        return self._penalty(tensordict, self._q_values(tensordict, self._q_function())), {}
+        q = self._q_values(self._reading(tensordict), self._q_function())
+        return self._penalty(tensordict, q), {}
 
-    def _q_values(self, data: TensorDictBase, evaluate: QFunction) -> QValues:
-        valid = self._validity(data)
-        inputs = valid.inputs(data, self.value_network)
-        return evaluate(inputs, self.value_network_params, valid, is_trained=True)
+    def _q_values(self, batch: Reading, evaluate: QFunction) -> QValues:
+        now = inputs(batch, self.value_network)
+        return evaluate(now, self.value_network_params, batch.valid, is_trained=True)
 
     def _fit(
-        self, data: TensorDictBase, q: QValues, evaluate: QFunction
+        self, batch: Reading, q: QValues, evaluate: QFunction
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        keys, acting = self.tensor_keys, q.acting
-        valid = present(self, data, acting)
-        later = valid.next_inputs(q.outputs, keys, self.value_network)
-        best = evaluate(later, self.target_value_network_params.detach(), valid)
-        target = bootstrap(self, data, acting, best.best(keys.value))
+        """The TD loss and the metrics. It writes the priorities and the predicted values."""
+        data, keys, acting = batch.data, self.tensor_keys, q.acting
+        trained = batch if batch.is_team else batch.within(acting)
+        later = next_inputs(trained, self.value_network, source=q.outputs)
+        best = self._next_q(evaluate, trained, later, self.target_value_network_params.detach())
+        target = bootstrap(self, batch, acting, best.best(keys.value))
         chosen = widen(q.of(require(data, keys.action, "action")))
         loss = distance(chosen, target, self.loss_function) / 2
 
@@ -84,5 +86,5 @@ class DiscreteCQLLoss(QLearning, objectives.DiscreteCQLLoss):
         return q.acting.reduce(gap, self.reduction, priority_weight(self, data))
 
     @property
-    def _q_network(self) -> Any:
+    def _q_network(self) -> Network:
         return self.value_network

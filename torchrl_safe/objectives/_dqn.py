@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensordict import TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 
-from ..data._keys import require
-from ..data._validity import Validity
-from ._shared.q_function import QFunction
-from ._shared.q_learning import QLearning
-from ._shared.signatures import drop_in
+from ..masking._entries import require
+from ..masking._inputs import Network, inputs, next_inputs
+from ..masking._reading import Reading
+from ..masking._signatures import drop_in
+from ..networks._q_function import QFunction
+from ._q_learning import QLearning
 
 
 @drop_in
@@ -27,29 +26,28 @@ class DQNLoss(QLearning, objectives.DQNLoss):
 
     Args:
         unroll_targets: Have a recurrent network reach the next states by its own run from each
-            sequence's first step, and read no state that is stored under `"next"`.
+            sequence's first step, even where a state is stored under `"next"`.
     """
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
-        valid, evaluate = self._validity(tensordict), self._q_function(is_read=False)
-        current = valid.inputs(tensordict, self.value_network)
-        q = evaluate(current, self.value_network_params, valid, is_trained=True)
+        batch, evaluate = self._reading(tensordict), self._q_function(is_read=False)
+        now = inputs(batch, self.value_network)
+        q = evaluate(now, self.value_network_params, batch.valid, is_trained=True)
 
         chosen = q.of(require(tensordict, self.tensor_keys.action, "action"))
-        next_value = self._next_value(evaluate, current, valid)
-        return self._td_loss(tensordict, chosen, next_value, q.acting)
+        return self._td_loss(batch, chosen, self._next_value(evaluate, batch, now), q.acting)
 
-    def _next_value(self, evaluate: QFunction, current: TensorDictBase, valid: Validity) -> Tensor:
-        """From `current`, since a network with a memory may have written its next state there."""
-        keys, targets = self.tensor_keys, self.target_value_network_params
-        later = valid.next_inputs(current, keys, self.value_network)
+    def _next_value(self, evaluate: QFunction, batch: Reading, now: TensorDictBase) -> Tensor:
+        """From `now`, since a network with a memory may have written its next state there."""
+        later = next_inputs(batch, self.value_network, source=now)
+        targets = self.target_value_network_params
         if not self.double_dqn:
-            return evaluate(later, targets, valid).best(keys.value)
-        online = evaluate(later.copy(), self.value_network_params.data, valid)
-        return evaluate(later, targets, valid).of(online.best_action())
+            return self._next_q(evaluate, batch, later, targets).best(self.tensor_keys.value)
+        online = self._next_q(evaluate, batch, later.copy(), self.value_network_params.data)
+        return self._next_q(evaluate, batch, later, targets).of(online.best_action())
 
     @property
-    def _q_network(self) -> Any:
+    def _q_network(self) -> Network:
         return self.value_network

@@ -1,147 +1,125 @@
-"""TorchRL's losses that need no more than `masked`. Each keeps TorchRL's own code."""
+"""TorchRL's losses that need little more than `masked`. Each keeps TorchRL's own code."""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
-from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor
+from torch.distributions import Categorical, OneHotCategorical
 from torchrl import objectives
+from torchrl.envs import ExplorationType
 from torchrl.objectives.value import TD0Estimator
 
 from .. import _compat
-from ..data._alignment import pad_right
-from ..data._keys import path
-from ..data._recurrence import STEPS, is_slow_when_flat, run_along_time, stored_next
-from ..data._time import AUTO_MASKS
-from ..data._validity import Validity
-from ..functional._mask import Mask
-from ._masked import Masked, would_count
-from ._shared.foreign import networks_within
-from ._shared.frames import MASK_AS_WEIGHTS
-from ._shared.policy import Policy, action_mask_keys, distribution
-from ._shared.pooling import refuse_group
-from ._shared.rules import Rules, refuse_to_skip, warn_once
-from ._shared.signatures import drop_in
-from ._shared.targets import is_ours, priority_weight
+from ..distributions import MaskedMultiCategorical, MaskedSubset
+from ..estimators._estimator import Estimator
+from ..masking._calls import networks_in, unmasked
+from ..masking._inputs import samplers
+from ..masking._memory import runs_along_time, stored_next
+from ..masking._pooling import refuse_group
+from ..masking._reading import LOG_PROB, Reading
+from ..masking._rules import refuse_to_skip
+from ..masking._signatures import drop_in
+from ..masking._validity import pad_right
+from ..networks._calling import action_mask_keys, distribution
+from ..networks._policy import Policy
+from ._temperature import Tempered
+from ._torchrl_loss import RULES, TorchRLLoss
 
-# CQL calls its log-probs `tensordict`.
-RULES = Rules(is_foreign=True, reads_mask=True, row_arguments=("log_prob", "tensordict"))
-_SLOW_TO_SKIP = (
-    "must skip its masked rows here, and TorchRL's recurrent code can be many times slower on that "
-    "flat batch. Import GRUModule or LSTMModule from torchrl_safe, with the default backend."
-)
+Metrics = dict[str, Tensor]
+_DISCRETE = (Categorical, OneHotCategorical, MaskedMultiCategorical, MaskedSubset)
 
 
-class TorchRLLoss(Masked):
-    """Under a static fill, or a mask for each agent, TorchRL reduces under the mask itself.
+class _SoftActor(TorchRLLoss, Tempered):
+    """Reports as `"entropy"` a plain mean of the log-probs that its `actor_loss` gives."""
 
-    Older versions cannot, but some losses there take priority weights, which serve as a mask.
-    """
-
-    _mask_rules = RULES
-    _is_slow_to_skip = _has_batch_norm = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        parts = [part for network in networks_within(self) for part in network.modules()]
-        self._is_slow_to_skip = any(map(is_slow_when_flat, parts))
-        self._has_batch_norm = any(hasattr(part, "running_mean") for part in parts)
-
-    def _default_fill(self) -> str:
-        rules = self._mask_rules
-        can_mask = rules.masks_since <= _compat.VERSION or rules.takes_weights
-        is_exact = can_mask and not self._has_batch_norm and self._batch_statistic() is None
-        return "copy" if self._is_slow_to_skip and is_exact else "skip"
-
-    def _batch_statistic(self) -> str | None:
-        """What the loss takes over the whole batch, whatever its mask."""
-        return None
-
-    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
-        rules, cause = self._mask_rules, self._batch_statistic()
-        if cause is not None and valid.group is not None:
-            raise refuse_group(self, cause)
-        if rules.drops_steps and STEPS in inputs and not is_ours(self.value_estimator):
-            raise ValueError(
-                f"{type(self).__name__} hides {STEPS!r} from a `value_estimator` of TorchRL's. "
-                "Build it with make_value_estimator(gamma=...), or import it from torchrl_safe."
-            )
-        if valid.seams is not None and self._is_slow_to_skip and self._fill is None:
-            warn_once(self, "speed", f"{type(self).__name__} {_SLOW_TO_SKIP}")
-        inputs.exclude(*AUTO_MASKS, inplace=True)  # which some versions read in any case
-        if valid.keep is None:
-            return
-        if cause is not None and not is_empty:
-            raise ValueError(f"{would_count(self, inputs, valid)} The cause is {cause}.")
-        if rules.masks_since <= _compat.VERSION:
-            super()._hand_over_mask(inputs, valid, is_empty)
-        elif rules.takes_weights:
-            like = inputs.get(path("next", self.tensor_keys.reward)).squeeze(-1)
-            stored = priority_weight(self, inputs)
-            weight = valid.clear(torch.ones_like(like) if stored is None else stored)
-            # TorchRL divides by their sum.
-            inputs.set(MASK_AS_WEIGHTS, Mask(valid.keep.any()).clear(weight, 1))
-        elif not is_empty:
-            cure = f"Or upgrade to TorchRL 0.{rules.masks_since[1]}."
-            raise NotImplementedError(f"{would_count(self, inputs, valid)} {cure}")
-
-    def _loss_mask_keys(self) -> tuple[NestedKey, ...]:
-        return AUTO_MASKS  # the second is what its own estimator may write
-
-    def _maybe_get_priority_weight(self, tensordict: TensorDictBase) -> Tensor | None:
-        return tensordict.get(MASK_AS_WEIGHTS, priority_weight(self, tensordict))
+    def _without_masked_rows(self, out: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+        """Those log-probs are 0 where masked, so only the divisor is wrong."""
+        if "entropy" not in out or (keep := self._validity(data).keep) is None:
+            return out
+        return _with_entropy(out, out["entropy"] * keep.numel() / keep.sum().clamp_min(1))
 
 
 @drop_in
-class SACLoss(TorchRLLoss, objectives.SACLoss):
+class SACLoss(_SoftActor, objectives.SACLoss):
     """TorchRL's `SACLoss` for continuous actions, `masked`.
 
     Like each of these drop-ins, it takes TorchRL's arguments, and `loss_mask_key`, `fill`,
-    `agent_keys` and `group` as `masked` does. With a `value_network` its default fill is `"copy"`.
+    `agent_keys` and `group` as `masked` does. With a `value_network` it cannot skip.
     """
 
-    _mask_rules = replace(RULES, takes_weights=True)
+    _takes_weights, _next_actor = True, "actor_network_params"
 
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's losses and metrics."""
+        return self._without_masked_rows(super().forward(tensordict), tensordict)
+
+    @unmasked
     def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
-        """The temperature's loss in each state. If anything is masked, pass the batch too."""
-        return super(TorchRLLoss, self).alpha_loss(log_prob)
+        """The temperature's loss in each state. Once anything is masked, pass the batch too."""
+        if tensordict is not None:
+            return self._on_rows(
+                lambda rows: self._alpha_loss(rows[LOG_PROB]), log_prob, tensordict
+            )
+        self._check_nothing_was_masked()
+        return self._alpha_loss(log_prob)
 
-    def _default_fill(self) -> str:
-        return super()._default_fill() if getattr(self, "value_network", None) is None else "copy"
+    def _can_skip(self) -> bool:
+        return getattr(self, "value_network", None) is None  # each critic gets an equal share
 
     def _check_can_skip(self, data: TensorDictBase) -> None:
         super()._check_can_skip(data)
-        if getattr(self, "value_network", None) is not None:  # each critic gets an equal share
+        if not self._can_skip():
             raise refuse_to_skip("value_network", type(self.value_network).__name__)
 
-    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
+    def _hand_over_mask(self, batch: Reading, is_empty: bool) -> None:
         """`skip_done_states` would take a gap for an episode's end, and choose no action there."""
-        super()._hand_over_mask(inputs, valid, is_empty)
-        if self.skip_done_states and valid.marked:
-            estimator, key = self.value_estimator, path("next", self.tensor_keys.done)
-            if not (is_ours(estimator) or isinstance(estimator, TD0Estimator)):
+        super()._hand_over_mask(batch, is_empty)
+        if self.skip_done_states and (batch.is_prepared or batch.gaps is not None):
+            estimator, key = self.value_estimator, batch.key("done")
+            if not isinstance(estimator, Estimator | TD0Estimator):
                 raise ValueError(
-                    f"With `skip_done_states`, TorchRL's {type(estimator).__name__} cannot stop at "
-                    "the padding. Import the estimator from torchrl_safe."
+                    f"With `skip_done_states`, {type(estimator).__name__} cannot stop at the "
+                    "padding. Derive it from one of torchrl_safe's estimators."
                 )
-            inputs.set(key, valid.unmarked(inputs.get(key)))
+            batch.data.set(key, batch.done.reshape(batch.data.get(key).shape))
 
 
 @drop_in
-class TQCLoss(TorchRLLoss, _compat.TQCLoss):
+class TQCLoss(_SoftActor, _compat.TQCLoss):
     """TorchRL's `TQCLoss`, `masked`. Needs TorchRL 0.14."""
 
+    _selects_for_estimator, _next_actor = True, "actor_network_params"
     alpha_loss = SACLoss.alpha_loss
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's losses and metrics."""
+        return self._without_masked_rows(super().forward(tensordict), tensordict)
 
 
 @drop_in
-class CrossQLoss(TorchRLLoss, objectives.CrossQLoss):
+class CrossQLoss(TorchRLLoss, Tempered, objectives.CrossQLoss):
     """TorchRL's `CrossQLoss`, `masked`. It can only skip."""
+
+    _next_actor = "actor_network_params"
+
+    @unmasked
+    def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
+        """The temperature's loss. Once anything is masked, pass the batch too."""
+
+        def term(log_prob: Tensor, rows: TensorDictBase | None) -> Tensor:
+            return objectives.CrossQLoss.alpha_loss(self, log_prob, *_compat.alpha_batch(rows))
+
+        if tensordict is not None:
+            return self._on_rows(lambda rows: term(rows[LOG_PROB], rows), log_prob, tensordict)
+        self._check_nothing_was_masked()
+        return term(log_prob, None)
 
     def _batch_statistic(self) -> str:
         return "the batch normalisation in its critics"
@@ -154,33 +132,68 @@ class REDQLoss(TorchRLLoss, objectives.REDQLoss):
     _mask_rules = replace(
         RULES,
         ensemble_outputs=("loss_actor", "loss_qvalue", "loss_alpha", "state_action_value_actor"),
-        drops_steps=True,
     )
+    _selects_for_estimator, _next_actor = True, "target_actor_network_params"
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """TorchRL's losses and metrics."""
-        out = super().forward(tensordict)
-        if tensordict.shape == (1,) and self._validity(tensordict).seams is not None:
+        batch, log_probs = self._reading(tensordict), []
+
+        def note(log_prob: Tensor) -> Tensor:
+            log_probs.append(log_prob.detach())
+            return self._loss_alpha(log_prob)
+
+        # Only `_loss_alpha` sees the log-probs of both states, which "entropy" averages.
+        twin = self if batch.valid.keep is None else copy.copy(self)
+        if twin is not self:
+            twin._loss_alpha = note
+        out = super(REDQLoss, twin).forward(tensordict)
+        if log_probs and "entropy" in out:
+            out = _with_entropy(
+                out, -replace(batch.valid, group=None).mean(log_probs[0].movedim(0, -1))
+            )
+        if tensordict.shape == (1,) and batch.seams is not None:
             # TorchRL has squeezed the one row that counts out of these.
             for name in ["action_log_prob_actor"] + ["loss_alpha"] * (self.reduction == "none"):
                 out.set(name, out.get(name).unsqueeze(-1))
         return out
 
 
+class _DeterministicActor(TorchRLLoss):
+    """Trains its actor through the critic, by the gradient of the action that it chooses."""
+
+    _next_actor = "target_actor_network_params"
+
+    def _hand_over_mask(self, batch: Reading, is_empty: bool) -> None:
+        for sampler in samplers(self.actor_network):
+            kind = getattr(sampler.distribution_class, "func", sampler.distribution_class)
+            is_drawn = self.deterministic_sampling_mode == ExplorationType.RANDOM
+            if (
+                isinstance(kind, type)
+                and issubclass(kind, _DISCRETE)
+                and not (is_drawn and kind.has_rsample)
+            ):
+                raise TypeError(
+                    f"`actor_network` ends in a {kind.__name__}, whose best action has no gradient, "
+                    f"so {type(self).__name__} would never train it. For discrete actions, use "
+                    "DiscreteSACLoss, DQNLoss or a PPO loss."
+                )
+        super()._hand_over_mask(batch, is_empty)
+
+
 @drop_in
-class TD3Loss(TorchRLLoss, objectives.TD3Loss):
+class TD3Loss(_DeterministicActor, objectives.TD3Loss):
     """TorchRL's `TD3Loss`, `masked`."""
 
     _mask_rules = replace(
-        RULES,
-        ensemble_outputs=("pred_value", "td_error", "state_action_value_actor"),
-        takes_weights=True,
+        RULES, ensemble_outputs=("pred_value", "td_error", "state_action_value_actor")
     )
+    _takes_weights = True
 
 
 @drop_in
-class TD3BCLoss(TorchRLLoss, objectives.TD3BCLoss):
+class TD3BCLoss(_DeterministicActor, objectives.TD3BCLoss):
     """TorchRL's `TD3BCLoss`, `masked`. It can only skip."""
 
     _mask_rules = replace(RULES, ensemble_outputs=("pred_value", "td_error"))
@@ -190,45 +203,82 @@ class TD3BCLoss(TorchRLLoss, objectives.TD3BCLoss):
 
 
 @drop_in
-class DDPGLoss(TorchRLLoss, objectives.DDPGLoss):
+class DDPGLoss(_DeterministicActor, objectives.DDPGLoss):
     """TorchRL's `DDPGLoss`, `masked`."""
 
-    _mask_rules = replace(RULES, takes_weights=True)
+    _takes_weights, _next_actor = True, None  # its estimator runs both networks
+
+    def loss_value(
+        self, tensordict: TensorDictBase, *args: Tensor, **kwargs: Tensor
+    ) -> tuple[Tensor, Metrics]:
+        """The critic's loss alone, and the metrics."""
+        loss, metrics = super().loss_value(tensordict, *args, **kwargs)
+        valid = replace(self._validity(tensordict), group=None)
+        for name in ("target_value", "pred_value") if valid.keep is not None else ():
+            metrics[f"{name}_max"] = valid.max(metrics[name])
+        return loss, metrics
 
 
 @drop_in
-class CQLLoss(TorchRLLoss, objectives.CQLLoss):
+class CQLLoss(_SoftActor, objectives.CQLLoss):
     """TorchRL's `CQLLoss` for continuous actions, `masked`."""
 
-    # 0.14 averages the conservative term before it masks.
-    _mask_rules = replace(RULES, ensemble_outputs=("td_error",), masks_since=(0, 15))
+    _mask_rules = replace(RULES, ensemble_outputs=("td_error",))
+    _masks_since = (0, 15)  # 0.14 averages the conservative term before it masks
 
-    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
-        if valid.group is not None and self.with_lagrange and self.reduction == "sum":
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's losses and metrics."""
+        return self._without_masked_rows(super().forward(tensordict), tensordict)
+
+    @unmasked
+    def alpha_loss(
+        self,
+        tensordict: TensorDictBase | dict[NestedKey, Tensor],
+        mask_tensordict: TensorDictBase | None = None,
+    ) -> tuple[Tensor, Metrics]:
+        """The temperature's loss, from the metrics of `actor_loss` and the batch that it got."""
+        key = self.tensor_keys.log_prob
+
+        def term(log_prob: Tensor, rows: TensorDictBase | None) -> tuple[Tensor, Metrics]:
+            return objectives.CQLLoss.alpha_loss(self, {key: log_prob}, *_compat.alpha_batch(rows))
+
+        is_batch = isinstance(tensordict, TensorDictBase) and self._mask_keys(tensordict)
+        data = tensordict if mask_tensordict is None and is_batch else mask_tensordict
+        if data is not None:
+            return self._on_rows(lambda rows: term(rows[LOG_PROB], rows), tensordict[key], data)
+        self._check_nothing_was_masked()
+        return term(tensordict[key], tensordict if isinstance(tensordict, TensorDictBase) else None)
+
+    def _hand_over_mask(self, batch: Reading, is_empty: bool) -> None:
+        if batch.valid.group is not None and self.with_lagrange and self.reduction == "sum":
             raise refuse_group(self, "`with_lagrange`, whose threshold is no sum over the rows")
-        super()._hand_over_mask(inputs, valid, is_empty)
-
-    def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The conservative term alone."""
-        if run_along_time(networks_within(self)):
+        if runs_along_time(networks_in(self)):
             raise ValueError(
                 "CQLLoss repeats each step for its sampled actions, and a recurrent module would "
                 "take the repeats for further steps. Run that module before the loss, and give the "
                 "loss networks that read its features."
             )
-        return super().cql_loss(tensordict)
+        super()._hand_over_mask(batch, is_empty)
 
 
 @drop_in
 class IQLLoss(TorchRLLoss, objectives.IQLLoss):
     """TorchRL's `IQLLoss` (implicit Q-learning) for continuous actions, `masked`."""
 
-    # 0.14 drops the mask in the critics' term.
-    _mask_rules = replace(
-        RULES, ensemble_outputs=("td_error",), masks_since=(0, 15), drops_steps=True
-    )
+    _mask_rules = replace(RULES, ensemble_outputs=("td_error",))
+    _masks_since = (0, 15)  # 0.14 drops the mask in the critics' term
+    _selects_for_estimator = True
 
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's losses and its metric."""
+        out, valid = super().forward(tensordict), replace(self._validity(tensordict), group=None)
+        if "entropy" not in out or valid.keep is None:
+            return out
+        return _with_entropy(out, -valid.mean(tensordict.get(self.tensor_keys.log_prob)))
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, Metrics]:
         """The actor's loss alone."""
         stored = stored_next(tensordict, self.actor_network)
         result = super().actor_loss(tensordict)
@@ -275,7 +325,13 @@ class RNDLoss(TorchRLLoss, _compat.RNDLoss):
 
     _mask_rules = replace(RULES, bootstraps=False)
 
-    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
-        if valid.group is not None and self.update_fraction < 1:
+    def _hand_over_mask(self, batch: Reading, is_empty: bool) -> None:
+        if batch.valid.group is not None and self.update_fraction < 1:
             raise refuse_group(self, "`update_fraction`, which picks a share of each rank's rows")
-        super()._hand_over_mask(inputs, valid, is_empty)
+        super()._hand_over_mask(batch, is_empty)
+
+
+def _with_entropy(out: TensorDictBase, entropy: Tensor) -> TensorDictBase:
+    """Beside unreduced losses, TorchRL keeps a scalar as data that is no tensor."""
+    is_tensor = isinstance(out.get("entropy"), Tensor)
+    return out.set("entropy", entropy) if is_tensor else out.set_non_tensor("entropy", entropy)

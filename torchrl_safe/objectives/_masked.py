@@ -10,18 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torchrl.objectives import LossModule
 
-from ..data._time import VALID
-from ..data._validity import Validity
 from ..functional._distributed import Group
-from ._shared import terms
-from ._shared.mask_options import MaskKey, MaskOptions
-from ._shared.masked_loss import MaskedLoss
-from ._shared.rules import Rules, title
-from ._shared.signatures import keywords, show_arguments
+from ..masking._calls import call
+from ..masking._options import BatchModule
+from ..masking._reading import VALID, MaskKey, Reading
+from ..masking._rules import Rules, title
+from ..masking._signatures import keywords, show_arguments
+from ._objective import Objective
 
 _OPTIONS = ("loss_mask_key", "fill", "agent_keys")
 
@@ -45,20 +43,20 @@ def masked(
 ) -> Any:
     """Put a loss that was written as if there were no padding under the promise.
 
-    By default it gets a flat batch of the rows that count, and what it returns or writes for each
-    row goes back to that row's place, with 0 elsewhere. If no row counts, its results and their
-    gradients are 0. Other arguments are passed as they are. NaN and ±inf in a terminated step's
-    next state are replaced.
+    Under `fill="skip"` it gets a flat batch of the rows that count, and what it returns or writes
+    for each row goes back to that row's place, with 0 elsewhere. If no row counts, its results and
+    their gradients are 0. Other arguments are passed as they are. NaN and ±inf in a terminated
+    step's next state are replaced.
 
-    On a class, that covers `forward`, and each public method with "loss" in its name or an argument
-    called `tensordict`, unless it is `unmasked`. The subclass that is returned takes the next four
-    arguments itself. On a function they are given here, or as keywords of a call.
+    On a class, that covers each public method that is handed a tensordict, unless it is
+    `unmasked`. The subclass that is returned takes the next four arguments itself. On a function
+    they are given here, or as keywords of a call.
 
     Args:
         loss: A `LossModule` class, or a function of a tensordict. Without it, a decorator results.
         loss_mask_key: The validity mask, as in `PPOLoss`.
-        fill: `"skip"`, `"zeros"` or `"copy"`. By default it skips, and warns once if that flattens
-            a batch of several dimensions.
+        fill: `"skip"`, `"zeros"` or `"copy"`. By default it skips in a flat batch, and under
+            BatchNorm. In any other it needs `reads_mask`, or asks.
         agent_keys: As in `PPOLoss`.
         group: A process group, for a loss whose scalars are plain means over the rows, or sums if
             its `reduction` is `"sum"`. They then cover all ranks' rows. A loss that has a `group`
@@ -87,11 +85,10 @@ def masked(
     return _masked_function(loss, reads_mask, options)
 
 
-class Masked(MaskedLoss):
+class ForeignLoss(Objective):
     """Comes before code that knows nothing of masks in the bases, and covers all its terms."""
 
-    _mask_rules = Rules(is_foreign=True)
-    _fill = None
+    _mask_rules = Rules(is_foreign=True, is_users=True)
 
     def __init__(
         self,
@@ -104,8 +101,9 @@ class Masked(MaskedLoss):
         group = None
         if "group" in kwargs and _is_group(kwargs["group"]) and not _names_group(type(self)):
             group = kwargs.pop("group")
-        super(MaskOptions, self).__init__(*args, **kwargs)
-        self._guessed = []
+        super(BatchModule, self).__init__(*args, **kwargs)
+        self._ranks = None  # from here on, `group` is no longer set by the loss's constructor
+        self._spare_memory_from_vmap()
         # What is not passed stays as the loss's own constructor has set it.
         if loss_mask_key is not _AUTO:
             self.loss_mask_key = loss_mask_key
@@ -120,24 +118,23 @@ class Masked(MaskedLoss):
     def group(self) -> Any:
         """The process group, unless the loss has a `group` of its own."""
         own = vars(self) | self._modules
-        return own["group"] if "group" in own else MaskOptions.group.fget(self)  # type: ignore[attr-defined]
+        return own["group"] if "group" in own else BatchModule.group.fget(self)  # type: ignore[attr-defined]
 
     @group.setter
     def group(self, group: Any) -> None:
-        is_own = "group" in vars(self) or "_guessed" not in vars(self)  # set by its constructor
+        is_own = "group" in vars(self) or "_ranks" not in vars(self)
         if is_own or not _is_group(group):
             self.__dict__["group"] = group
         else:
-            MaskOptions.group.fset(self, group)  # type: ignore[attr-defined]
+            BatchModule.group.fset(self, group)  # type: ignore[attr-defined]
 
-    def _hand_over_mask(self, inputs: TensorDictBase, valid: Validity, is_empty: bool) -> None:
-        """Write into `inputs` what the loss needs to reduce under the mask, or refuse the call."""
+    def _hand_over_mask(self, batch: Reading, is_empty: bool) -> None:
         if self._mask_rules.reads_mask:
-            inputs.set(VALID, valid.spread_over(inputs))
-        elif valid.keep is not None and not is_empty:
+            batch.data.set(VALID, batch.valid.spread_over(batch.data))
+        elif batch.valid.keep is not None and not is_empty:
             raise ValueError(
-                f"{would_count(self, inputs, valid)} If the loss takes each of its means under the "
-                f"entry {VALID}, say so with masked(..., reads_mask=True)."
+                f"{would_count(self, batch)} If the loss takes each of its means under the entry "
+                f"{VALID}, say so with masked(..., reads_mask=True)."
             )
 
     def _loss_mask_keys(self) -> tuple[NestedKey, ...]:
@@ -145,8 +142,9 @@ class Masked(MaskedLoss):
         return (VALID,) if self._mask_rules.reads_mask else ()
 
 
-def would_count(loss: Masked, inputs: TensorDictBase, valid: Validity) -> str:
-    if valid.keep is not None and valid.keep.ndim > inputs.batch_dims:
+def would_count(loss: ForeignLoss, batch: Reading) -> str:
+    """The start of the error for a loss that would take masked rows into its means."""
+    if batch.valid.is_per_agent(batch.data):
         return (
             f"{title(loss)} would count masked agents, since it can only skip whole steps. Make "
             "the agents a batch dimension, or give it a mask for each step."
@@ -159,30 +157,30 @@ def _is_group(value: Any) -> bool:
 
 
 def _names_group(cls: type) -> bool:
-    """Whether a constructor that `Masked` calls has such an argument."""
-    return "group" in keywords(cls.__mro__[cls.__mro__.index(MaskOptions) + 1 :])
+    """Whether a constructor that `ForeignLoss` calls has such an argument."""
+    return "group" in keywords(cls.__mro__[cls.__mro__.index(BatchModule) + 1 :])
 
 
 def _masked_class(loss: type, reads_mask: bool) -> type:
-    is_covered = issubclass(loss, Masked)
-    if issubclass(loss, MaskOptions) and not is_covered:
+    is_covered = issubclass(loss, ForeignLoss)
+    if issubclass(loss, BatchModule) and not is_covered:
         raise TypeError(
             f'{loss.__name__} masks for itself, so it needs no `masked`. With fill="skip", that '
             "covers the methods of a subclass too."
         )
-    if not is_covered and (taken := _private_names(Masked) & _private_names(loss)):
+    if not is_covered and (taken := _private_names(ForeignLoss) & _private_names(loss)):
         raise TypeError(
             f"`masked` needs the names {sorted(taken)}. Rename those in {loss.__name__}."
         )
     namespace = {name: getattr(loss, name) for name in ("__module__", "__qualname__", "__doc__")}
-    rules = getattr(loss, "_mask_rules", Masked._mask_rules)
+    rules = getattr(loss, "_mask_rules", ForeignLoss._mask_rules)
     namespace["_mask_rules"] = replace(rules, reads_mask=reads_mask)
     # Our properties would hide these.
     if isinstance(key := getattr(loss, "loss_mask_key", None), str | tuple | list):
         namespace["_loss_mask_key"] = key
     if not is_covered and hasattr(loss, "group"):
         namespace["group"] = inspect.getattr_static(loss, "group")
-    bases = (loss,) if is_covered else (Masked, loss)
+    bases = (loss,) if is_covered else (ForeignLoss, loss)
     return show_arguments(types.new_class(loss.__name__, bases, {}, lambda x: x.update(namespace)))
 
 
@@ -193,7 +191,7 @@ def _private_names(cls: type) -> set[str]:
     return names - set(dir(LossModule)) - {"_in_keys"}
 
 
-class _Options(Masked, LossModule):
+class _Options(ForeignLoss, LossModule):
     """Holds those of a masked function."""
 
 
@@ -201,15 +199,13 @@ def _masked_function(
     function: Callable[..., Any], reads_mask: bool, options: dict[str, Any]
 ) -> Callable[..., Any]:
     name = getattr(function, "__name__", "The function")
-    rules = Rules(is_foreign=True, reads_mask=reads_mask, function=name, row_arguments=())
+    rules = replace(ForeignLoss._mask_rules, reads_mask=reads_mask, function=name)
     parameters = inspect.signature(function).parameters.values()
     takes_group = not any(x.name == "group" or x.kind is x.VAR_KEYWORD for x in parameters)
 
-    warned: list[Any] = []
-
     def holder(**given: Any) -> _Options:
         module = _Options(**options | given)
-        module._mask_rules, module._guessed = rules, warned
+        module._mask_rules = rules
         return module
 
     usual = holder()
@@ -219,6 +215,6 @@ def _masked_function(
         given = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
         if takes_group and "group" in kwargs and _is_group(kwargs["group"]):
             given["group"] = kwargs.pop("group")
-        return terms.run(holder(**given) if given else usual, function, args, kwargs)
+        return call(holder(**given) if given else usual, function, args, kwargs)
 
     return covered

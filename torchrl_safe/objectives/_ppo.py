@@ -10,13 +10,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, composite_lp_aggregate, dispatch
 from torch import Tensor
+from torch.distributions import Distribution
 from torchrl import objectives
 
 from .. import _compat
-from ..data._alignment import pad_right
-from ..data._entries import leaves
-from ..data._keys import listed, path, require
-from ..data._validity import Validity
 from ..functional._critics import explained_variance
 from ..functional._mask import Mask, widen
 from ..functional._surrogates import (
@@ -26,12 +23,16 @@ from ..functional._surrogates import (
     ratio_surrogate,
     trust_region,
 )
-from ._shared.actor_critic import ActorCritic, check_advantage
-from ._shared.chain import Chain
-from ._shared.parameters import may_vary
-from ._shared.policy import Policy, samplers, suffixed
-from ._shared.rules import Rules, refuse_to_skip
-from ._shared.signatures import drop_in
+from ..masking._entries import leaves, listed, path, require
+from ..masking._inputs import inputs, samplers
+from ..masking._reading import SHIFTED, Reading
+from ..masking._rules import Rules, refuse_to_skip
+from ..masking._signatures import drop_in
+from ..masking._validity import Validity, pad_right
+from ..networks._calling import may_vary
+from ..networks._chain import Chain
+from ..networks._policy import Policy, suffixed
+from ._actor_critic import ActorCritic, check_advantage
 
 
 class _Update(NamedTuple):
@@ -50,7 +51,7 @@ class _Update(NamedTuple):
 
 class _Surrogate(NamedTuple):
     gain: Tensor
-    metrics: dict[str, Any]
+    metrics: dict[str, Tensor]
     to_average: dict[str, Tensor]  # further metrics, still at each position
 
 
@@ -64,22 +65,21 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
     It takes TorchRL's arguments, and four more.
 
     Args:
-        loss_mask_key: The validity mask. `"auto"` takes `("collector", "mask")` and
-            `"shifted_valid"` where they exist, a key names an entry that must exist, a list names
-            several that must all hold, and None uses no mask. A mask lines up with the data from
-            the left, and may have an entry for each agent.
-        fill: What the networks get in place of a masked row: `"zeros"`; a `"copy"` of a row that
-            counts, for a network that is not finite on zeros; or with `"skip"` nothing, as they
-            get a flat batch of the rows that count.
+        loss_mask_key: The validity mask. `"auto"` takes the padding masks that TorchRL writes, and
+            the `"mask"` of the group that holds the action, the value or the reward. A key or a
+            list of keys names other masks, beside `("collector", "mask")`, and None uses none. A
+            mask lines up with the data from the left, and may have an entry for each agent.
+        fill: What the networks get in place of a masked row: a `"copy"` of a row that counts,
+            `"zeros"`, or with `"skip"` nothing, as they get a flat batch of the rows that count.
+            By default it skips under BatchNorm, gives dead agents zeros, and otherwise copies.
         agent_keys: Under a mask for each agent, the entries or nested tensordicts that have a
             part for each. By default it is the one that holds the mask, if its batch size includes
             the agents. All other inputs are shared.
         group: A process group. Losses, statistics and metrics then cover all ranks' data.
     """
 
-    _mask_rules = Rules(
-        rowless_outputs=("ESS", "explained_variance", 2)
-    )  # the last is that of `loss_critic`
+    # The last is the explained variance that `loss_critic` returns.
+    _mask_rules = Rules(rowless_outputs=("ESS", "explained_variance", 2))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -109,12 +109,14 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
                 out["explained_variance"] = explained
         return TensorDict(out | self._reduced_together(losses, to_average, acting), [])
 
-    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Any, Any]:
+    def loss_critic(
+        self, tensordict: TensorDictBase
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The critic's loss at each position, its clip fraction, and the explained variance."""
-        valid = self._validity(tensordict)
-        inputs = valid.inputs(tensordict, self.critic_network)
-        inputs = inputs.detach() if self.separate_losses else inputs
-        loss, clip_fraction, value, target = self._fit_critic(inputs, valid)
+        batch = self._reading(tensordict)
+        now, valid = inputs(batch, self.critic_network), batch.valid
+        now = now.detach() if self.separate_losses else now
+        loss, clip_fraction, value, target = self._fit_critic(now, valid)
         explained = None
         if self.log_explained_variance:
             explained = explained_variance(value, target, valid)
@@ -122,13 +124,15 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         return valid.clear(loss), clip_fraction, explained
 
     def _surrogate(self, update: _Update) -> _Surrogate:
+        """The objective at each position, which each member of the family has its own way."""
         gain = ratio_surrogate(update.log_ratio, update.advantage, update.log_weight)
         return _Surrogate(gain, {}, {})
 
     def _prepare(self, stored: TensorDictBase) -> _Update:
-        data = self._with_advantage(stored)
-        valid, advantage = self._validity(data), data.get(self.tensor_keys.advantage)
-        current = valid.inputs(data, self.actor_network)
+        """Run the actor, and compare it with the policy that collected the steps."""
+        batch = self._with_advantage(stored)
+        data, valid, current = batch.data, batch.valid, inputs(batch, self.actor_network)
+        advantage = data.get(self.tensor_keys.advantage)
         untouched = current.copy() if self.delay_actor else current
         dist = self._distribution(current, self.actor_network_params, valid)
         policy = self._policy(dist, data, valid)
@@ -149,16 +153,18 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         if self.max_importance_ratio is not None:
             room = self.max_importance_ratio.log() - log_ratio.detach()
             log_weight = room.clamp_max(0 if log_weight is None else log_weight)
-        advantage = pad_right(self._normalized(advantage, policy.acting, data), log_ratio.ndim)
+        advantage = pad_right(self._normalized(advantage, policy.acting, batch), log_ratio.ndim)
         return _Update(policy, proximal, advantage, log_ratio, log_weight, valid, stored, current)
 
-    def _delayed_distribution(self, inputs: TensorDictBase, valid: Validity) -> Any:
+    def _delayed_distribution(self, now: TensorDictBase, valid: Validity) -> Distribution | None:
+        """The proximal policy's, under `delay_actor`."""
         if not self.delay_actor:
             return None
         with torch.no_grad():
-            return self._distribution(inputs.copy(), self.target_actor_network_params, valid)
+            return self._distribution(now.copy(), self.target_actor_network_params, valid)
 
-    def _policy(self, dist: Any, data: TensorDictBase, valid: Validity) -> Policy:
+    def _policy(self, dist: Distribution, data: TensorDictBase, valid: Validity) -> Policy:
+        """The heads of `dist`, with a probability for each of the stored log-probs."""
         keys = listed(self.tensor_keys.sample_log_prob)
         stored = [require(data, key, "sample_log_prob") for key in keys]
         is_joint = not isinstance(dist, CompositeDistribution) or composite_lp_aggregate()
@@ -173,20 +179,21 @@ class PPOLoss(ActorCritic, objectives.PPOLoss):
         if any(dim == 0 or (dim > 0 and data.batch_dims > 1) for dim in excluded):
             raise refuse_to_skip("normalize_advantage_exclude_dims", excluded)
 
-    def _normalized(self, advantage: Tensor, acting: Validity, data: TensorDictBase) -> Tensor:
+    def _normalized(self, advantage: Tensor, acting: Validity, batch: Reading) -> Tensor:
+        """The advantage as the objective takes it, 0 where nothing acts."""
         if self.advantage_norm is not None:
             return acting.clear(advantage) / self.advantage_norm.scale()
         if not self.normalize_advantage:
             return acting.clear(advantage)
         excluded = self.normalize_advantage_exclude_dims
-        if acting.seams is not None and any(dim <= -advantage.ndim for dim in excluded):
+        if any(dim <= -advantage.ndim for dim in excluded) and batch.seams is not None:
             raise refuse_to_skip("normalize_advantage_exclude_dims", excluded)
         dims = _other_dims(excluded, advantage)
         if dims == []:
             message = "`normalize_advantage_exclude_dims` leaves nothing to normalise over."
             warnings.warn(message, stacklevel=2)
             return acting.clear(advantage)
-        if _compat.PPO_IS_BIASED_WHEN_SHIFTED and data.get("shifted_valid", None) is not None:
+        if _compat.PPO_IS_BIASED_WHEN_SHIFTED and batch.data.get(SHIFTED, None) is not None:
             return acting.normalize(advantage, dims, eps=1e-4, correction=0)
         return acting.normalize(advantage, dims, eps=1e-6)
 
@@ -261,11 +268,11 @@ class KLPENPPOLoss(PPOLoss, objectives.KLPENPPOLoss):
         """TorchRL runs the actors again for the KL, which matters under dropout or BatchNorm."""
         if not may_vary(self, self.actor_network):
             return super()._prepare(stored)
-        valid = self._validity(stored)
-        inputs = valid.inputs(stored, self.actor_network)
-        old = self._delayed_distribution(inputs, valid)
+        batch = self._reading(stored)
+        now, valid = inputs(batch, self.actor_network), batch.valid
+        old = self._delayed_distribution(now, valid)
         update = super()._prepare(stored)
-        new = self._distribution(inputs, self.actor_network_params, valid)
+        new = self._distribution(now, self.actor_network_params, valid)
         policy = partial(self._policy, data=update.current, valid=update.valid)
         return update._replace(rerun=policy(new), proximal=None if old is None else policy(old))
 

@@ -12,26 +12,26 @@ from torch import Tensor
 from torchrl import objectives
 
 from .. import _compat
-from ..data._entries import leaves
-from ..data._keys import require
-from ..data._recurrence import under_vmap
-from ..data._validity import Validity
 from ..distributions import MaskedCategorical
-from ..distributions._adapt import as_masked, check_legal, validates
+from ..distributions._adapt import as_masked, check_legal
 from ..functional._checks import check_choice
 from ..functional._critics import DISTANCES, chosen_value, distance, lowest
 from ..functional._mask import widen
-from ._shared import loose_tensors
-from ._shared.masked_loss import MaskedLoss
-from ._shared.parameters import may_vary
-from ._shared.perceptrons import Perceptron
-from ._shared.policy import action_mask_keys, distribution
-from ._shared.signatures import drop_in
-from ._shared.targets import bootstrap, priority_weight
+from ..masking._calls import unmasked
+from ..masking._entries import leaves, require
+from ..masking._inputs import inputs, next_inputs
+from ..masking._reading import LOG_PROB, Reading, priority_weight
+from ..masking._signatures import drop_in
+from ..masking._validity import Validity
+from ..networks._calling import action_mask_keys, distribution, may_vary
+from ..networks._perceptrons import Perceptron
+from ..networks._unrolling import missing_states, unrolled
+from ._objective import bootstrap
+from ._temperature import Tempered
 
 
 @drop_in
-class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
+class DiscreteSACLoss(Tempered, objectives.DiscreteSACLoss):
     """TorchRL's `DiscreteSACLoss`, summed over the legal actions and the steps that count.
 
     It never reads an illegal action's Q-value, and nothing in a terminated step's next observation
@@ -56,16 +56,16 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The losses and metrics of TorchRL's class. Writes the priorities, 0 where masked."""
-        valid, alpha = self._validity(tensordict), self._alpha
-        weight = priority_weight(self, tensordict)
-        target = self._target(tensordict, valid, alpha)
-        inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
-        q = self._q_values(inputs, self.qvalue_network_params)
-        dist = self._policy(inputs.copy(), valid)
+        batch, alpha = self._reading(tensordict), self._alpha
+        valid, weight = batch.valid, priority_weight(self, tensordict)
+        target = self._target(batch, alpha)
+        now = inputs(batch, self.actor_network, self.qvalue_network)
+        q = self._q_values(now, self.qvalue_network_params)
+        dist = self._policy(now.copy(), valid)
         acting = valid.within(~dist.empty)
 
         loss_qvalue, td_error = self._fit_critics(tensordict, q, target, dist, acting)
-        loss_actor = -_soft_value(dist, self._frozen(q, inputs), alpha)
+        loss_actor = -_soft_value(dist, self._frozen(q, now), alpha)
         entropy = acting.clear(dist.entropy().detach())
         loss_alpha = self.log_alpha * (entropy - self._entropy_target(dist))
 
@@ -80,40 +80,34 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss alone, and the expected log-prob of each state."""
-        valid, weight = self._validity(tensordict), priority_weight(self, tensordict)
-        inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
-        dist = self._policy(inputs.copy(), valid)
-        q = self._q_values(inputs, self.qvalue_network_params.detach())
+        batch = self._reading(tensordict)
+        valid, weight = batch.valid, priority_weight(self, tensordict)
+        now = inputs(batch, self.actor_network, self.qvalue_network)
+        dist = self._policy(now.copy(), valid)
+        q = self._q_values(now, self.qvalue_network_params.detach())
         acting = valid.within(~dist.empty)
         loss = acting.reduce(-_soft_value(dist, q, self._alpha), self.reduction, weight)
-        is_usual = (dist.num_legal == dist.num_samples) | (not self._targets_legal_actions)
-        log_prob = acting.clear(-dist.entropy().detach())
-        return loss, {
-            "log_prob": loose_tensors.vouch(log_prob, acting.clear(is_usual, False).all())
-        }
+        return loss, {"log_prob": acting.clear(-dist.entropy().detach())}
 
+    @unmasked
     def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
         """The temperature's loss in each state, from the log-probs that `actor_loss` gave.
 
-        They do not say what was masked, so if anything was, pass the same `tensordict` too.
+        They do not say what was masked, so once anything has been, pass the batch too.
         """
-        if tensordict is None:
-            loose_tensors.check(self, "alpha_loss", log_prob)
-            return -self.log_alpha * (log_prob + self.target_entropy)
-        valid = self._validity(tensordict)
-        with torch.no_grad():
-            dist = self._policy(valid.inputs(tensordict, self.actor_network), valid)
-        return -self.log_alpha * valid.within(~dist.empty).clear(
-            log_prob + self._entropy_target(dist)
-        )
+        if tensordict is not None:
+            return self._on_rows(self._alpha_term, log_prob, tensordict)
+        self._check_nothing_was_masked()
+        return -self.log_alpha * (log_prob + self.target_entropy)
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss alone, and the TD error of each step."""
-        valid, weight = self._validity(tensordict), priority_weight(self, tensordict)
-        target = self._target(tensordict, valid, self._alpha)
-        inputs = valid.inputs(tensordict, self.actor_network, self.qvalue_network)
-        q = self._q_values(inputs, self.qvalue_network_params)
-        dist = self._policy(inputs, valid)
+        batch = self._reading(tensordict)
+        valid, weight = batch.valid, priority_weight(self, tensordict)
+        target = self._target(batch, self._alpha)
+        now = inputs(batch, self.actor_network, self.qvalue_network)
+        q = self._q_values(now, self.qvalue_network_params)
+        dist = self._policy(now, valid)
         loss, td_error = self._fit_critics(tensordict, q, target, dist, valid.within(~dist.empty))
         return valid.reduce(loss, self.reduction, weight), {"td_error": valid.clear(td_error)}
 
@@ -125,15 +119,37 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
                 self.log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
             return self.log_alpha.exp()
 
+    def _alpha_term(self, data: TensorDictBase) -> Tensor:
+        batch = self._reading(data)
+        with torch.no_grad():
+            dist = self._policy(inputs(batch, self.actor_network), batch.valid)
+        gap = data.get(LOG_PROB) + self._entropy_target(dist)
+        return -self.log_alpha * batch.valid.within(~dist.empty).clear(gap)
+
+    def _has_masks(self, batch: Reading) -> bool:
+        """An action mask moves the automatic target entropy, state by state."""
+        moves_target = self._targets_legal_actions and bool(self._action_mask_keys)
+        return moves_target or super()._has_masks(batch)
+
     @torch.no_grad()
-    def _target(self, data: TensorDictBase, valid: Validity, alpha: Tensor) -> Tensor:
-        networks, counted = (self.actor_network, self.qvalue_network), valid
+    def _target(self, batch: Reading, alpha: Tensor) -> Tensor:
+        """`r + γ·(E[min Q'] + α·H)` in the next state, `[...]`."""
+        actor, critic, params = self.actor_network, self.qvalue_network, self.actor_network_params
+        counted = batch
         if self.skip_done_states:
-            counted = valid.continuing(data, self.tensor_keys, stop_at_done=True)
-        inputs = counted.next_inputs(data, self.tensor_keys, *networks)
-        dist = self._policy(inputs, counted)  # first, since a critic may read what it writes
-        q = self._q_values(inputs, self.target_qvalue_network_params)
-        return bootstrap(self, data, valid, counted.clear(_soft_value(dist, q, alpha)))
+            going_on = batch.valid.within_mask_at(~batch.done, batch.data, batch.key("done"))
+            counted = batch.within(going_on)
+        later = unrolled(next_inputs(counted, actor, critic), batch, actor, params)
+        dist = self._policy(later, counted.valid)  # first, since a critic may read what it writes
+        targets = self.target_qvalue_network_params
+        if missing_states(batch, critic):  # each critic has its own
+            each = [
+                (unrolled(later, batch, critic, own), own[None]) for own in targets.data.unbind(0)
+            ]
+            q = torch.cat([self._q_values(*pair) for pair in each])
+        else:
+            q = self._q_values(later, targets)
+        return bootstrap(self, batch, batch.valid, counted.valid.clear(_soft_value(dist, q, alpha)))
 
     def _fit_critics(
         self,
@@ -146,7 +162,7 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         """The critics' summed distance at each step, and their largest TD error."""
         action = require(data, self.tensor_keys.action, "action")
         chosen = chosen_value(q, action, acting, self.action_space, is_ensemble=True)
-        if validates(dist):
+        if dist._validate_args:
             is_index = self.action_space == "categorical"
             index = action.reshape(dist.batch_shape) if is_index else action.float().argmax(-1)
             check_legal(dist, index, acting)
@@ -155,37 +171,39 @@ class DiscreteSACLoss(MaskedLoss, objectives.DiscreteSACLoss):
         return distance(chosen, target, self.loss_function).sum(0), td_error
 
     def _entropy_target(self, dist: MaskedCategorical) -> Tensor:
+        """That of each state, or one number for all."""
         if not self._targets_legal_actions or dist.num_samples == 1:
             return self.target_entropy
         # Scaling the buffer, which holds weight * log(all actions), keeps checkpoints TorchRL's.
         return self.target_entropy * (dist.num_legal.log() / math.log(dist.num_samples))
 
-    def _policy(self, inputs: TensorDictBase, valid: Validity) -> MaskedCategorical:
+    def _policy(self, now: TensorDictBase, valid: Validity) -> MaskedCategorical:
+        """The actor's distribution over the legal actions. It writes into `now`."""
         actor, params = self.actor_network, self.actor_network_params
-        dist = distribution(actor, params, inputs, self._action_mask_keys)
+        dist = distribution(actor, params, now, self._action_mask_keys)
         valid.check_fits(dist.batch_shape)
         return as_masked(dist)
 
-    def _q_values(self, inputs: TensorDictBase, params: Any) -> Tensor:
+    def _q_values(self, now: TensorDictBase, params: TensorDictBase) -> Tensor:
         """`[critics, ..., actions]`."""
         network, key = self.qvalue_network, self.tensor_keys.action_value
         perceptron = Perceptron.of(network, key)
-        q = None if perceptron is None else perceptron.run(params, inputs)
+        q = None if perceptron is None else perceptron.run(params, now)
         if q is None:
-            inputs = inputs.select(*network.in_keys, strict=False)
-            outputs = under_vmap([network], self._vmap_qnetworkN0, inputs, params)
+            now = now.select(*network.in_keys, strict=False)
+            outputs = self._vmap_qnetworkN0(now, params)
             q = require(outputs, key, "action_value")
         return widen(q)
 
-    def _frozen(self, q: Tensor, inputs: TensorDictBase) -> Tensor:
+    def _frozen(self, q: Tensor, now: TensorDictBase) -> Tensor:
         """Q-values for the actor's loss, which trains an upstream encoder but not the critics.
 
         TorchRL runs the critics again. That is skipped where it is sure to change nothing.
         """
         network = self.qvalue_network
-        has_encoder = any(leaf.tensor.requires_grad for leaf in leaves(inputs, network.in_keys))
+        has_encoder = any(leaf.tensor.requires_grad for leaf in leaves(now, network.in_keys))
         if has_encoder or self.deactivate_vmap or may_vary(self, network):
-            return self._q_values(inputs, self.qvalue_network_params.detach())
+            return self._q_values(now, self.qvalue_network_params.detach())
         return q.detach()
 
 

@@ -15,9 +15,9 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ..data._alignment import by_row, pad_right
-from ..data._keys import Key, path
-from ..data._stand_ins import filled, made_finite
+from ..masking._entries import Key, path
+from ..masking._inputs import by_row, made_finite, replaced
+from ..masking._validity import pad_right
 from ._containers import agree, dense, leaves_in
 from ._illegal import IllegalOutputs
 from ._positions import line_up
@@ -200,7 +200,7 @@ def _check_not_blind(
     """Refuse a clean run whose NaN would hide a leak, and name the cause if it is the zeros."""
     if keeps and (broken := _broken_gradients(expected)):
         # With copies that count in place of the masked rows, no network is given zeros.
-        copy = partial(filled, fill="copy")
+        copy = partial(replaced, fill="copy")
         unmasked = {key: by_row(copy, trial.clean[key], keep) for key, keep in keeps.items()}
         unmasked |= {key: torch.ones_like(trial.clean[key]) for key in masks}
         if trial.works_with(unmasked, trial.differentiated) and not _broken_gradients(

@@ -11,9 +11,8 @@ from tensordict import LazyStackedTensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from ..data._containers import Place, mapped, parts
-from ..data._entries import Leaf, leaves
-from ..data._keys import Key, path
+from ..masking._containers import Place, mapped, parts
+from ..masking._entries import Key, Leaf, leaves, path
 
 
 def leaves_in(value: Any) -> dict[Key, Leaf]:

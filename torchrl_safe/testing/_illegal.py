@@ -12,8 +12,7 @@ from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
-from ..data._entries import leaves
-from ..data._keys import path, require
+from ..masking._entries import leaves, path, require
 from ._reach import networks_in
 
 

@@ -11,12 +11,9 @@ from typing import Any
 from tensordict import TensorDict, is_tensor_collection
 from torch import Tensor
 
-from ..data._alignment import any_within, fit, pad_right
-from ..data._entries import Leaf
-from ..data._keys import Key
-from ..data._ownership import Ownership
-from ..data._validity import Validity
 from ..functional._checks import broadcasts_to
+from ..masking._entries import Key, Leaf
+from ..masking._validity import Owners, Validity, any_within, fit, pad_right
 from ._containers import arrays_in
 
 
@@ -37,13 +34,13 @@ def line_up(
             listed in (x.key[: len(listed)], x.key[1:][: len(listed)]) for x in given.values()
         ):
             raise KeyError(f"`agent_keys` names {listed}, which is not in `inputs`.")
-    valid = Validity(owners=Ownership(None if agent_keys is None else tuple(agent_keys)))
+    valid = Validity(owners=Owners(None if agent_keys is None else tuple(agent_keys)))
     for key in mask_keys:
         valid = valid.within_entry(data, key)
     assert valid.keep is not None
     mask = pad_right(valid.keep, max(data.get(key).ndim for key in mask_keys))
 
-    each = [Validity(owners=Ownership()).within_entry(data, key).keep for key in mask_keys]
+    each = [Validity().within_entry(data, key).keep for key in mask_keys]
     row_dims = data.batch_dims or valid.keep.ndim - 1
     rows = [pad_right(x, row_dims) for x in each if x is not None and x.ndim <= row_dims]
 
@@ -63,7 +60,7 @@ def line_up(
                 continue
             keep = leaf.part_of(functools.reduce(operator.and_, rows))
             keep, is_whole = _by_shape(keep, keep, _shape(x))
-        elif valid.owners.keys is not None:
+        elif valid.owners.listed is not None:
             keep = valid.keep_for_leaf(leaf, row_dims)
         else:
             # Where a loss would guess, take the reading that masks more: it may be for tokens.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from ..objectives._shared.mask_options import MaskOptions
+from ..masking._options import BatchModule
 
 # Enough for a decorated method of a trainer that keeps its networks in a dict.
 _MAX_STEPS = 5
@@ -70,7 +70,7 @@ def networks_in(modules: Iterable[nn.Module]) -> list[TensorDictModuleBase]:
             pending += [x for x in vars(module).values() if isinstance(x, nn.Module)]
             pending += module.children()
     networks = [x for x in seen.values() if isinstance(x, TensorDictModuleBase)]
-    return [x for x in networks if not isinstance(x, LossModule | ValueEstimatorBase | MaskOptions)]
+    return [x for x in networks if not isinstance(x, LossModule | ValueEstimatorBase | BatchModule)]
 
 
 def holders_of(fn: Any, modules: dict[str, nn.Module]) -> list[tuple[str, Any]]:

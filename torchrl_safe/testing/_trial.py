@@ -11,7 +11,7 @@ from tensordict import LazyStackedTensorDict
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..data._keys import Key
+from ..masking._entries import Key
 from ._containers import agree, leaves_in, readings, unreadable_in, with_tensors
 from ._gradients import gradients
 from ._reach import holders_of, modules_of

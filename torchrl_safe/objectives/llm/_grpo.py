@@ -18,7 +18,7 @@ from ...functional._checks import check_choice
 from ...functional._mask import Mask, as_bool, widen
 from ...functional._sequences import Sequences
 from ...functional._surrogates import clipped_surrogate, effective_sample_size, trust_region
-from .._shared.signatures import drop_in
+from ...masking._signatures import drop_in
 from ._token_batch import per_row_or_token, per_token
 from ._token_loss import TokenLoss, without_masked_rows
 from ._wrappers import ASSISTANT, ATTENTION, STRATEGIES, Padder, entry, run_actor, unpads

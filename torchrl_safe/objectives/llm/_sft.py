@@ -13,12 +13,12 @@ from torchrl.modules.llm import TransformersWrapper
 from torchrl.objectives import llm
 
 from ... import _compat
-from ...data._keys import require
 from ...functional import approx_kl, token_log_probs
 from ...functional._checks import check_choice
 from ...functional._mask import Mask, as_bool, widen
 from ...functional._sequences import Sequences
-from .._shared.signatures import drop_in
+from ...masking._entries import require
+from ...masking._signatures import drop_in
 from ._token_batch import per_token
 from ._token_loss import TokenLoss, without_masked_rows
 from ._wrappers import ASSISTANT, ATTENTION, Padder, entry, predicted, run_actor

@@ -10,14 +10,13 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ...data._alignment import pad_right, with_ndim
-from ...data._keys import path, require
-from ...data._validity import Validity
 from ...functional import token_log_probs
 from ...functional._checks import check_broadcast
 from ...functional._mask import Mask, as_bool, widen
 from ...functional._sequences import Sequences
-from ...functional._tokens import check_aligned, check_token_mask
+from ...functional.tokens._log_probs import check_aligned, check_token_mask
+from ...masking._entries import path, require
+from ...masking._validity import Validity, pad_right, with_ndim
 
 OTHER_POLICIES = ("old_log_prob", "ref_log_prob", "sampler_log_prob")
 

@@ -10,16 +10,17 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ...data._alignment import any_within, by_row, pad_right
-from ...data._entries import leaves
-from ...data._validity import Validity
 from ...functional._distributed import Group
 from ...functional._mask import Mask
-from .._shared.mask_options import MaskKey, MaskOptions
-from .._shared.rules import Rules
+from ...masking._entries import leaves
+from ...masking._inputs import by_row, filled
+from ...masking._options import BatchModule
+from ...masking._reading import MaskKey
+from ...masking._rules import Rules
+from ...masking._validity import Validity, any_within, pad_right
 
 
-class TokenLoss(MaskOptions):
+class TokenLoss(BatchModule):
     """Comes before a loss module in the bases. A subclass writes `forward`."""
 
     _fill = "copy"
@@ -51,7 +52,7 @@ def without_masked_rows(
     if valid.keep is None:
         return data.copy()
     rows = replace(valid, keep=any_within(valid.keep, row_dims))
-    inputs = rows.inputs(data, keys=keys)
+    inputs = filled(data, rows, keys)
     if valid.fill == "copy":
         # With no row to copy, integers were given 0, which as an attention mask can make NaN.
         for leaf in leaves(inputs, keys):

@@ -14,7 +14,6 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 
 from ..._public import public
-from ...data._keys import path
 from ...functional import approx_kl
 from ...functional._aggregate import MODES, aggregate_under
 from ...functional._checks import check_choice, check_non_negative
@@ -28,7 +27,8 @@ from ...functional._surrogates import (
     sequence_log_ratio,
     trust_region,
 )
-from .._shared.mask_options import MaskKey
+from ...masking._entries import path
+from ...masking._reading import MaskKey
 from ._token_batch import OTHER_POLICIES, TokenBatch
 from ._token_loss import TokenLoss, without_masked_rows
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.modules.distributions import LLMMaskedCategorical
 from torchrl.modules.llm import LLMWrapperBase, TransformersWrapper
 
-from ...data._keys import require
+from ...masking._entries import require
 
 ATTENTION, ASSISTANT = ("masks", "all_attention_mask"), ("masks", "all_assistant_mask")
 STRATEGIES = ("sft", "rlhf", "generic")

@@ -10,10 +10,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ...data._alignment import any_within, pad_right
-from ...data._entries import leaves
-from ...data._keys import Key, path
-from ...data._time import VALID, following
+from ...masking._entries import Key, leaves, path
+from ...masking._reading import VALID
+from ...masking._time import following
+from ...masking._validity import any_within, pad_right
 from .readers import Readers
 
 # What the last part of a key says of its entry.

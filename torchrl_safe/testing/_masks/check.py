@@ -12,8 +12,8 @@ from torch import Tensor
 from torchrl.objectives import DistributionalDQNLoss, default_value_kwargs
 from torchrl.objectives.multiagent import QMixerLoss
 
-from ...data._alignment import any_within, pad_right
-from ...data._keys import Key, listed
+from ...masking._entries import Key, listed
+from ...masking._validity import any_within, pad_right
 from .actions import action_findings
 from .batch import Batch, FoundMask, Part, per, quoted
 from .readers import Readers

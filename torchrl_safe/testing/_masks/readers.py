@@ -10,9 +10,9 @@ from torch import nn
 from torchrl.modules import QValueModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from ...data._keys import Key, listed, path
-from ...data._time import AUTO_MASKS
-from ...objectives._shared.mask_options import MaskOptions
+from ...masking._entries import Key, listed, path
+from ...masking._options import BatchModule
+from ...masking._reading import SHIFTED, VALID
 from .._reach import networks_in
 
 
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 class Readers:
     def __init__(self, loss: Any, batch: TensorDictBase) -> None:
         self.loss, self.name = loss, getattr(loss, "__name__", type(loss).__name__)
-        self.is_ours = isinstance(loss, MaskOptions)
+        self.is_ours = isinstance(loss, BatchModule)
         # Any other loss may read what it likes.
         self.is_known = self.is_ours or type(loss).__module__.startswith("torchrl.")
         self.keys = dict(getattr(getattr(loss, "tensor_keys", None), "__dict__", {}))
@@ -88,7 +88,7 @@ class Readers:
         if self.is_ours:
             return named + self.loss._mask_keys(batch)
         key = getattr(self.loss, "loss_mask_key", None) if self.is_known else None
-        usual = [key for key in AUTO_MASKS if key in batch.keys(True)]
+        usual = [key for key in (VALID, SHIFTED) if key in batch.keys(True)]
         return named + (usual if key == "auto" else listed(key))
 
     def _note_choice(self, network: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ...data._keys import Key
+from ...masking._entries import Key
 from .batch import Part, quoted
 
 _MOST_ROWS, _MOST_STEPS = 48, 256

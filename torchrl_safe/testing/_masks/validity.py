@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...data._alignment import any_within, pad_right
-from ...data._keys import Key
-from ...data._time import VALID
+from ...masking._entries import Key
+from ...masking._reading import VALID
+from ...masking._validity import any_within, pad_right
 from .batch import Batch, Part, per, quoted
 from .report import Finding, finding
 
