@@ -23,8 +23,8 @@ from builders.batches import act, estimates, outcome, state
 from builders.differential import AGENTS, ALIVE, ENEMIES, LAYERS, build
 from builders.networks import masked_actor, reads
 from support import ACTIONS, FEATURES, INF, MASK, NAN, VERSION, assert_same, results, stock
+from torchrl_safe.networks import _calling
 from torchrl_safe.objectives import _ppo, _sac
-from torchrl_safe.objectives._shared import parameters
 
 DISTANCES, REDUCTIONS = ["l1", "l2", "smooth_l1"], ["mean", "mean", "sum", "none"]
 A2C = {
@@ -212,7 +212,7 @@ def run_both_ways(case, data, folder):
         nn.modules.module.register_module_forward_hook(lambda *_: None),
         mock.patch.object(_sac, "may_vary", return_value=True),
         mock.patch.object(_ppo, "may_vary", return_value=True),
-        mock.patch.object(parameters, "_holds", return_value=False),
+        mock.patch.object(_calling, "_holds", return_value=False),
     ):
         assert_same(run(safe, case, data, folder, plain), found)
     quick, plain = ([tensors_in(each) for each in side] for side in (quick, plain))

@@ -35,6 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*flattens a batch", "error:A te
 SIZE = 10
 SHARES = {"7 and 1": (7, 1), "5 and 0": (5, 0)}
 COLUMNS = {}
+STATE = ("_cache", "_has_met_a_mask")
 
 
 def column(check):
@@ -216,7 +217,7 @@ def callers_data(row, data):
 def leaves_nothing_on_the_module(row, data):
     def attributes():
         holders = [module, getattr(module, "_value_estimator", None) or module]
-        return [{k: id(x) for k, x in vars(each).items() if "_cache" not in k} for each in holders]
+        return [{k: id(x) for k, x in vars(each).items() if k not in STATE} for each in holders]
 
     for fill in row.fills:
         module, seen = built(row, fill=fill), []

@@ -6,7 +6,7 @@ from torch.distributions import Categorical, kl_divergence
 
 from support import INF, NAN, close
 from torchrl_safe import token_divergence_from_hidden
-from torchrl_safe.functional import _head_tiles, _tokens
+from torchrl_safe.functional.tokens import _head_tiles, _log_probs
 from watching import Launches, no_synchronisation
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -24,7 +24,7 @@ def small_tiles(monkeypatch):
 @pytest.fixture(params=["skipping", "static"])
 def shapes(request, monkeypatch):
     """As in eager mode, and as in a graph, which works on the masked tokens too."""
-    monkeypatch.setattr(_tokens, "_needs_static_shapes", lambda _: request.param == "static")
+    monkeypatch.setattr(_log_probs, "_needs_static_shapes", lambda _: request.param == "static")
 
 
 def models(dtype=torch.float64, words=WORDS):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import FLOATS, INF, NAN, close
 from torchrl_safe import MaskedCategorical, token_log_probs, token_log_probs_from_hidden
-from torchrl_safe.functional import _head_tiles, _token_kernels
+from torchrl_safe.functional.tokens import _head_tiles, _kernels
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -31,7 +31,7 @@ both_forms = pytest.mark.parametrize("function", [token_log_probs, through_ident
 def as_on_a_gpu(monkeypatch):
     """The formulas of other devices, in tiles that are small enough to be several."""
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    for module in (_head_tiles, _token_kernels):
+    for module in (_head_tiles, _kernels):
         monkeypatch.setattr(module, "GPU_LOGITS", 1000)
     monkeypatch.setattr(_head_tiles, "_GPU_TOKENS", 8)
 

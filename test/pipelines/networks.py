@@ -9,8 +9,8 @@ from torch import nn
 from torchrl.modules import QMixer
 
 import torchrl_safe as safe
+from builders.networks import sampler
 from pipelines.games import ACTIONS, FEATURES
-from support import sampler
 
 with torch.random.fork_rng():
     torch.manual_seed(0)

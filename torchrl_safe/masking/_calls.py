@@ -192,9 +192,8 @@ def _choose_rows(module: Owner, batch: Reading) -> Rows:
     keep = valid.spread_over(data)
     if module._fill_for(batch) != "skip":
         return Rows(data.batch_size, keep)
-    if batch.seams is not None and not valid.is_per_agent(data):
-        if torch.func.debug_unwrap(keep).all():  # a term may have shaped the skipped rows itself
-            return Rows(data.batch_size, None)
+    if batch.seams is not None and torch.func.debug_unwrap(keep).all():
+        return Rows(data.batch_size, None)  # its caller may have shaped the skipped rows on purpose
     module._check_can_skip(data)
     return Rows.that_count(keep, data.batch_size, batch.time_dim)
 

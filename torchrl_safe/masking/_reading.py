@@ -123,6 +123,12 @@ class Reading:
         """The same batch, in which only `valid` counts."""
         return self if valid is self.valid else replace(self, valid=valid)
 
+    def entries(self) -> list[NestedKey]:
+        """The keys outside "next" that it may read, whether or not the batch has them."""
+        notes = [key for key in self.data.keys() if key.startswith(NOTE)]  # noqa: SIM118
+        n_step = [getattr(self.keys, STEPS, STEPS), DISCOUNT, OVERLAPS]
+        return [*self.masks, VALID, *TRAJECTORY_IDS, "is_init", *n_step, *notes]
+
     def key(self, name: str) -> Key:
         """The key under "next" of `"reward"`, `"done"`, `"terminated"` or `"truncated"`."""
         if name == "truncated":

@@ -57,7 +57,7 @@ def unrolled(
     starts[..., :1] = True
     places = starts.nonzero(as_tuple=True)
     with torch.no_grad(), holding(network, params):
-        first = network(now[places].unsqueeze(-1).refine_names(None, "time"))
+        first = network(now[places].rename(None).unsqueeze(-1))
     later = later.copy()
     for key in keys:
         state = first.get(("next", *key)).squeeze(1)

@@ -9,7 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
-from torchrl.objectives import ValueEstimators
+from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.utils import _cache_values
 from torchrl.objectives.value import ValueEstimatorBase
 
@@ -49,10 +49,8 @@ class Objective(BatchModule):
         self._spare_memory_from_vmap()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_estimator = name in ("_value_estimator", "value_estimator")
-        if is_estimator:
-            name, value = "_value_estimator", adopted(value)
-        super().__setattr__(name, value)
+        is_estimator = name == "_value_estimator"
+        super().__setattr__(name, adopted(value) if is_estimator else value)
         if is_estimator or name in _BRIEFING:
             brief(self._value_estimator, self, _BRIEFING if is_estimator else [name])
 
@@ -97,7 +95,7 @@ class Objective(BatchModule):
 
     def _spare_memory_from_vmap(self) -> None:
         """TorchRL runs an ensemble under `vmap`, which cannot run a recurrent layer."""
-        if hasattr(self, "_make_vmap") and is_recurrent(networks_in(self)):
+        if type(self)._make_vmap is not LossModule._make_vmap and is_recurrent(networks_in(self)):
             self.deactivate_vmap = True
             self._make_vmap()
 

@@ -11,6 +11,7 @@ from .. import _compat
 from ..estimators._estimator import Estimator
 from ..estimators._td import CARRIED
 from ..functional._mask import Mask
+from ..masking._inputs import in_keys
 from ..masking._pooling import refuse_group
 from ..masking._reading import NOTE, SHIFTED, VALID, Reading, priority_weight
 from ..masking._rules import Rules
@@ -82,7 +83,9 @@ class TorchRLLoss(ForeignLoss):
     def _carry_to_estimator(self, batch: Reading) -> None:
         """Our estimator finds the rest of the batch under "next"."""
         if isinstance(self.value_estimator, Estimator):
-            batch.data.set(CARRIED, batch.data.exclude("next").copy())
+            data, network = batch.data, self.value_estimator.value_network
+            states = [] if batch.data.get("is_init", None) is None else in_keys([network])
+            data.set(CARRIED, data.select(*batch.entries(), *states, strict=False).copy())
         elif batch.lengths is not None:
             raise ValueError(
                 f"{type(self).__name__} hides the lengths of n-step data from its `value_estimator`, "
