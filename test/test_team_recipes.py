@@ -8,7 +8,9 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import torchrl_safe as safe
-from support import MASK, close, outcome, sampler
+from builders.batches import outcome
+from builders.networks import sampler
+from support import MASK, close
 from torchrl_safe.testing import assert_no_leak
 
 
