@@ -109,11 +109,14 @@ def main(settings: Settings, rl: Any) -> None:
     if settings.algorithm == "ppo":
         actor = masked_actor(head(logit_count(env), "logits"), rl.MaskedCategorical)
         critic = head(1, "state_value")
-        # vmap, with which the estimator would evaluate both states at once, cannot run a GRU.
-        gae = rl.GAE(gamma=settings.gamma, lmbda=0.9, value_network=critic, deactivate_vmap=True)
+        estimate = rl.GAE(gamma=settings.gamma, lmbda=0.9, value_network=critic)
+        if settings.impl == "torchrl":  # its estimator must be told that the critic is recurrent
+            estimate = rl.GAE(
+                gamma=settings.gamma, lmbda=0.9, value_network=critic, deactivate_vmap=True
+            )
+            estimate = set_recurrent_mode(True)(estimate.__call__)
         loss = rl.ClipPPOLoss(actor, critic, normalize_advantage=True)
         pad = partial(split_trajectories, trajectory_key=TRAJECTORY, prefix="collector")
-        estimate = set_recurrent_mode(True)(gae.__call__)  # as a loss does by itself
         train = partial(train_on_policy, env, actor, estimate, prepare=pad, keep_rows=True)
     else:
         masked = {"action_mask_key": "action_mask"}

@@ -20,7 +20,7 @@ from shared.networks import masked_actor
 from shared.run import Report, parse
 from shared.teams import team_env, win_rate
 
-OBSERVATION, LEGAL, ALIVE = (("agents", key) for key in ("observation", "action_mask", "mask"))
+OBSERVATION, LEGAL, VALUE = (("agents", x) for x in ("observation", "action_mask", "state_value"))
 EMBEDDING, FEATURES, ACTION = (("agents", key) for key in ("embedding", "features", "action"))
 MEMORY = ("agents", "recurrent_state")
 
@@ -92,18 +92,10 @@ def critic(env: TransformedEnv, is_central: bool) -> TensorDictModule:
     spec, key = env.observation_spec, "state" if is_central else OBSERVATION
     net = nn.Sequential(layer(spec[key].shape[-1], 128), nn.ReLU(), layer(128, 128), nn.ReLU())
     if is_central:  # one pass serves all the agents
-        net.extend([layer(128, spec[ALIVE].shape[-1], gain=1), nn.Unflatten(-1, (-1, 1))])
+        net.extend([layer(128, spec["agents"].shape[-1], gain=1), nn.Unflatten(-1, (-1, 1))])
     else:
         net.append(layer(128, 1, gain=1))
-    return TensorDictModule(net, [key], ["state_value"])
-
-
-def mark_deaths(batch: TensorDictBase) -> TensorDictBase:
-    """Give each agent the team's end flags, and end its data where it dies."""
-    step, agents = batch["next"], batch["next", "agents"]
-    for flag in ("done", "terminated"):
-        agents[flag] = (step[flag] | ~agents["mask"]).unsqueeze(-1)
-    return batch
+    return TensorDictModule(net, [key], [VALUE])
 
 
 def ppo(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[Any, Any, Any]:
@@ -115,23 +107,22 @@ def ppo(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[Any
         gamma=settings.gamma,
         lmbda=0.95,
         value_network=values,
-        loss_mask_key=ALIVE,
         cooperative=settings.cooperative,
     )
-    gae.set_keys(done=("agents", "done"), terminated=("agents", "terminated"))
+    gae.set_keys(value=VALUE)
     loss = rl.MAPPOLoss(
         actor,
         values,
-        loss_mask_key=ALIVE,
         clip_value=0.2,
         entropy_bonus=False,
         loss_critic_type="l2",
         critic_coeff=0.25,
         normalize_advantage_exclude_dims=(),
     )
+    loss.set_keys(action=ACTION, value=VALUE)
 
     def estimate(batch: TensorDictBase) -> TensorDictBase:
-        return gae(mark_deaths(batch)).exclude("next")
+        return gae(batch).exclude("next")
 
     def train(report: Report) -> None:
         train_on_policy(env, actor, estimate, loss, settings, report, keep_rows=True)
@@ -147,11 +138,9 @@ def qmix(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[An
     )
     actor = TensorDictSequential(agent_network(env, gru, settings.features, values), choose)
     actor, spec = actor.to(settings.device), env.observation_spec_unbatched
-    mixer = QMixer(spec["state"].shape, 32, spec[ALIVE].shape[0], settings.device)
+    mixer = QMixer(spec["state"].shape, 32, spec["agents"].shape[0], settings.device)
     mix = TensorDictModule(mixer, [chosen, "state"], ["chosen_action_value"])
-    loss = rl.QMixerLoss(
-        actor, mix, action_space="categorical", double_dqn=True, loss_mask_key=ALIVE
-    )
+    loss = rl.QMixerLoss(actor, mix, action_space="categorical", double_dqn=True)
     loss.make_value_estimator(gamma=settings.gamma)
     explore = rl.EGreedyModule(
         env.full_action_spec_unbatched[ACTION],

@@ -6,14 +6,17 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 from tensordict.nn import TensorDictSequential
 from torch._subclasses import FakeTensorMode
 from torchrl.collectors import Collector
+from torchrl.collectors.utils import split_trajectories
 from torchrl.envs import PettingZooWrapper, SerialEnv
 
 import torchrl_safe as safe
 from builders.batches import batch
 from builders.networks import masked_actor, mlp, reads
 from builders.q_learning import build_sac
+from envs.scripted import PLANS, InTurns, mover, pay
 from support import FLOATS, INF, MASK, NAN, assert_same, close, results, stock, twins
 from torchrl_safe import own_turns
+from torchrl_safe.envs import PettingZooBatch
 
 T, F = True, False
 SEATS = ["player_1", "player_2"]
@@ -355,3 +358,56 @@ def test_no_text_of_an_off_turn_step_is_left():
     found = own_turns(data, "turn")
     assert found["said"] == ["mine", "mine too", None, None]
     assert found["next", "said"] == ["a reply", "the end", None, None]
+
+
+def planned_turns(plan, seat, is_team):
+    """A seat's turns in one episode: the time, the reward, and how the span ends."""
+    length, row = len(plan[0]) - 1, plan[seat]
+    for start in (time for time in range(length) if mover(plan, time) == seat):
+        total = 0
+        for time in range(start + 1, length + 1):
+            paid = range(len(plan)) if is_team else [seat]
+            total += sum(pay(time, each) for each in paid if plan[each][time - 1] == "a")
+            is_done = time == length or (row[time] != "a" and not is_team)
+            if is_done or mover(plan, time) == seat:
+                break
+        is_cut = any(other[time] == "t" for other in plan) if is_team else row[time] == "t"
+        if not (is_done and is_cut) or mover(plan, time) == seat:
+            yield [start, total, is_done, is_done and not is_cut]
+
+
+@pytest.mark.parametrize("team_reward", [None, "sum"])
+@pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+def test_all_seats_at_once_with_players_that_leave_and_come_back(plan, team_reward, device):
+    env = PettingZooBatch(lambda: InTurns(plan), 2, team_reward=team_reward, device=device)
+    data = env.rollout(2 * (len(plan[0]) - 1), break_when_any_done=False)
+    before, out = data.clone(), own_turns(data, ("unit", "turn"))
+    assert out.shape == out["unit"].shape == (2, 3, data.shape[-1]) and out.names[-1] == "time"
+    for seat in range(3):
+        turns = out[1, seat][out[1, seat][MASK]]
+        reward = turns["next", "reward"] if team_reward else turns["next", "unit", "reward"]
+        found = [turns["state"], reward, turns["next", "done"], turns["next", "terminated"]]
+        assert torch.cat(found, -1).tolist() == 2 * list(planned_turns(plan, seat, team_reward))
+        assert (turns["unit", "observation"][:, 1] == seat + 1).all()
+    assert_equal(data, before)
+
+
+def test_the_teams_reward_and_the_seats_are_both_summed():
+    env = PettingZooBatch(lambda: InTurns(("aaaaax",) * 2), team_reward="mean")
+    for key in ("reward", ("unit", "reward")):
+        later = own_turns(env.rollout(5), ("unit", "turn"), reward_key=key)["next"][0, 0]
+        assert later["unit", "reward"][:3, 0].tolist() == [11 + 21, 31 + 41, 51]
+        assert later["reward"][:3, 0].tolist() == [11.5 + 21.5, 31.5 + 41.5, 51.5]
+
+
+def test_a_split_rollouts_padding_is_no_turn():
+    env = PettingZooBatch(lambda: InTurns(("aaaax",) * 2))
+    data = split_trajectories(env.rollout(7, break_when_any_done=False)[0])
+    data["unit", "turn"][~data["mask"]] = True
+    assert own_turns(data, ("unit", "turn"))[MASK].sum(-1).tolist() == [[2, 2], [1, 1]]
+
+
+def test_a_missing_terminated_leaves_a_time_limit_as_one():
+    data = game([T, F, T], [1, 2], truncated=[1]).exclude(("next", "terminated"))
+    data["next", "truncated"] = data["next", "done"]
+    assert not own_turns(data, "turn")["next", "terminated"].any()

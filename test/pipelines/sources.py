@@ -1,6 +1,7 @@
 """Where a batch comes from. To add a source, add its environment and a row of `SOURCES`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from torchrl.envs import (
 from pipelines.games import Log, Solo, Team
 from pipelines.networks import Networks
 from support import VERSION
+from torchrl_safe.envs import GymBatch, PettingZooBatch
 
 STEPS = 23  # of each copy of a game, which leaves its last episode unfinished
 SOLO = [["...x"], ["....t"], ["x"], [".t"], [".....x"]]
@@ -31,6 +33,13 @@ TEAM = [
     ["...x", "x", "..x"],  # the team dies out
     ["..t", "..x", "..t"],  # a death at the time limit
     ["....x", "....x", "....x"],
+]
+COMINGS_AND_GOINGS = [
+    ["....t", "  ..x", ".x .t"],  # one joins late, and one comes back
+    [".t", "...x", "x t"],  # two are truncated alone
+    [".x", "  .t", ".x"],  # the last two hand over to one who joins
+    ["..t", "..x", "..t"],
+    ["t  .x", "....x", " .x"],
 ]
 # Before 0.12, the wrapper raises a KeyError after a death in a game with action masks.
 MASKS_OUTLIVE_A_DEATH = VERSION >= 15
@@ -99,12 +108,32 @@ def _pettingzoo(done_on_any):
     )
 
 
+def _in_turn(game, scripts, log):
+    """A function that builds each copy with another first script."""
+    starts = itertools.count()
+    return lambda: game(scripts[(i := next(starts)) :] + scripts[:i], log)
+
+
+def _gym_batch(log, copies):
+    return GymBatch(_in_turn(Solo, SOLO, log), copies or 1)
+
+
+def _pettingzoo_batch(log, copies):
+    return PettingZooBatch(_in_turn(Team, COMINGS_AND_GOINGS, log), copies or 1, team_reward="sum")
+
+
+OUR_TEAM = Game(_pettingzoo_batch, ("agents",))
 TEAM_GAMES = {"done_on_any": _pettingzoo(True), "done_on_all": _pettingzoo(False)}
 SOURCES = {"gymnasium": Source(Game(_gymnasium))} | {
     f"{name}-{flags}_flags-{reward}_reward": Source(game, flags == "team", reward == "team")
     for name, game in TEAM_GAMES.items()
     for flags in ("own", "team")
     for reward in ("own", "team")
+}
+SOURCES |= {
+    "gym_batch": Source(Game(_gym_batch)),
+    "pettingzoo_batch-own_reward": Source(OUR_TEAM),
+    "pettingzoo_batch-team_reward": Source(OUR_TEAM, has_team_reward=True),
 }
 
 
@@ -124,7 +153,7 @@ def played(game, is_recurrent, copies=None, collector=None):
     else:
         frames = dict.fromkeys(["frames_per_batch", "total_frames"], STEPS * (copies or 1))
         (data,) = collectors.Collector(env, policy, **frames, **dict(collector))
-    return data, log
+    return data[0] if copies is None and env.batch_size else data, log
 
 
 def with_team_reward(data, game):

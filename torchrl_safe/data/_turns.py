@@ -1,7 +1,8 @@
-"""One player's view of a turn-based rollout, as an ordinary padded batch."""
+"""Each player's view of a turn-based rollout, as an ordinary padded batch."""
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,12 +11,11 @@ from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
 from ..functional._checks import assert_async
-from ..functional._mask import as_bool, widen
+from ..functional._mask import widen
 from ..masking._entries import Key, path, require_tensor
-from ..masking._reading import TRAJECTORY_IDS, VALID
+from ..masking._reading import VALID, Reading, mask_keys
 from ..masking._time import at_steps, check_time, following
-
-TRAJECTORY = TRAJECTORY_IDS[0]
+from ..masking._validity import Validity
 
 
 def own_turns(
@@ -26,74 +26,73 @@ def own_turns(
     done_key: NestedKey = "done",
     terminated_key: NestedKey = "terminated",
 ) -> TensorDictBase:
-    """Rebuild a turn-based rollout as one player's own transitions, from turn to turn.
+    """Rebuild a turn-based rollout as a player's own transitions, from turn to turn.
 
-    A turn spans its own step and those up to the player's next turn or the episode's end. Its
+    A turn spans its own step and those up to the player's next turn or the end of its return. Its
     reward is the span's sum, and the rest of `"next"` comes from the span's last step. A turn is
-    masked if the batch's end, padding, a truncation or a change of `("collector", "traj_ids")`
-    cuts its span while `("next", turn_key)` is False: it has no state to bootstrap from. A change
-    of the ids is marked as `done`, like a truncation.
+    masked if the batch's end, padding, a truncation or a change of trajectory cuts its span while
+    `("next", turn_key)` is False: it has no state to bootstrap from. Every end of a return is
+    marked `done`, and the player's death `terminated` too, unless the reward is its team's.
 
     Args:
-        data: Steps with time as the last batch dimension. It is left as it is.
-        turn_key: The entry that says at which steps the player acts.
-        reward_key: The player's reward, under `"next"`.
+        data: Steps with time as the last batch dimension, `[..., time]`. It is left as it is.
+        turn_key: The entry that is 1 where the player acts, and otherwise 0. If it lies in a group
+            of several seats, the result is `[..., seats, time]`, and each seat has its own part of
+            the group's entries.
+        reward_key: The player's reward, under `"next"`. For a group, the default stands for the
+            team's `"reward"` and the group's, whichever exist.
         done_key: The episode's end, under `"next"`.
         terminated_key: An end that does not bootstrap, under `"next"`. If the default is missing,
-            `done_key` stands in.
+            it is `done & ~truncated`.
 
     Returns:
-        A tensordict of the same batch size, with the turns at the front, in order, and
-        `("collector", "mask")` saying which count. The other steps hold zeros. A masked turn keeps
-        its place, and so does a break for padding, so that an estimator stops there.
+        The turns at the front of each row, in order, with `("collector", "mask")` saying which
+        count. The other steps hold zeros. A masked turn keeps its place, and so does a break for
+        padding, so that an estimator stops there.
     """
     check_time(data)
-    group, reward_keys = path(turn_key)[:-1], [path(reward_key)]
-    if _has_seats(data, group):
-        data = _by_seat(data, group)
-        # Were one of the two left as it is, a loss on it would miss the rewards off turn.
-        both = [key for key in (("reward",), (*group, "reward")) if key in data["next"].keys(True)]
-        if both and reward_keys[0] in (("reward",), *both):
-            reward_keys = both
-    if terminated_key == "terminated" and data.get(("next", "terminated"), None) is None:
-        data = data.copy().set(
-            ("next", "terminated"), require_tensor(data, path("next", done_key), "done_key")
+    turn_key, group = path(turn_key), path(turn_key)[:-1]
+    reward_keys = _reward_keys(data, group, path(reward_key))
+    if terminated_key != "terminated":
+        require_tensor(data, path("next", terminated_key), "terminated_key")
+    keys = SimpleNamespace(reward=reward_keys[0], done=done_key, terminated=terminated_key)
+    reading, seats = _read(data, turn_key, keys), _seat_count(data, group)
+    valid, steps, ends, done, bootstraps = (
+        _along_time(flag, data, seats)
+        for flag in (
+            reading.valid.spread_over(data),
+            reading.steps.spread_over(data),
+            reading.ends,
+            reading.done,
+            reading.bootstraps.spread_over(data),
         )
-    turn = _per_step(data, path(turn_key), "turn_key")
-    next_turn = _per_step(data, path("next", turn_key), "turn_key")
-    done = _per_step(data, path("next", done_key), "done_key")
-    terminated = _per_step(data, path("next", terminated_key), "terminated_key")
-    rewards = {key: require_tensor(data, path("next", key), "reward_key") for key in reward_keys}
-
-    valid = torch.ones_like(turn, dtype=torch.bool)
-    if data.get(VALID, None) is not None:
-        valid = as_bool(_per_step(data, VALID, "data"), "collector/mask")
-    turn = _read_turn(turn, valid)
-    terminated = _read(terminated, valid, "terminated_key")
-    pauses = ~following(valid)
-    is_seam = _changes_trajectory(data, valid) & valid & ~pauses
-    done = _read(done, valid, "done_key") | terminated | is_seam
+    )
+    data = data if seats == 1 else _by_seat(data, group)
+    turn = _read_turn(_per_step(data, turn_key), valid)
+    terminated, pauses = valid & ~bootstraps, ~following(steps)
+    done = valid & (done | terminated | (ends & ~pauses))
     is_cut = done | pauses | ~valid
 
     # Every step is in one span. Those that start with no turn are never looked at again.
     is_last = is_cut | following(turn)
     span = is_last.cumsum(-1) - is_last.long()
-    steps = torch.arange(turn.shape[-1], device=turn.device).expand_as(turn)
-    last = _place(steps, span, is_last).gather(-1, span)
+    times = torch.arange(turn.shape[-1], device=turn.device).expand_as(turn)
+    last = _place(times, span, is_last).gather(-1, span)
     bootstraps_at_cut = turn & (is_cut & ~terminated).gather(-1, last)
-    is_on_turn = _read_turn(next_turn.gather(-1, last), bootstraps_at_cut)
-    counts = turn & (is_on_turn | ~bootstraps_at_cut)
+    next_turn = _per_step(data, path("next", turn_key)).gather(-1, last)
+    counts = turn & (_read_turn(next_turn, bootstraps_at_cut) | ~bootstraps_at_cut)
 
     width = turn.long() + (counts & (pauses & ~done).gather(-1, last))
     slot = width.cumsum(-1) - width
-    source, keep = _place(steps, slot, counts), _place(counts, slot, counts)
+    source, keep = _place(times, slot, counts), _place(counts, slot, counts)
 
-    out = _take(data.exclude("next", VALID), source, keep)
     outcome = data.get("next").copy()
-    for key, reward in rewards.items():
-        outcome.set(key, _span_sums(reward, span))
-    stored = outcome.get(done_key)
-    outcome.set(done_key, stored.masked_fill(is_seam.view_as(stored), 1))
+    for key in reward_keys:
+        outcome.set(key, _span_sums(outcome.get(key), span))
+    for key, flag in ((terminated_key, terminated), (done_key, done)):
+        stored = outcome.get(key, outcome.get(done_key))
+        outcome.set(key, flag.reshape(stored.shape).to(stored.dtype))
+    out = _take(data.exclude("next", VALID), source, keep)
     out.set("next", _take(outcome, last.gather(-1, source), keep))
     if (is_init := out.get("is_init", None)) is not None:
         # An episode may open off turn, and a recurrent state must not run on into it.
@@ -102,9 +101,41 @@ def own_turns(
     return out.set(VALID, keep)
 
 
-def _has_seats(data: TensorDictBase, group: Key) -> bool:
+def _reward_keys(data: TensorDictBase, group: Key, given: Key) -> list[Key]:
+    """The rewards to sum. A loss on one that was left as it is would miss what came off turn."""
+    found = [key for key in (("reward",), (*group, "reward")) if ("next", *key) in data]
+    first = found[0] if found and given == ("reward",) else given
+    require_tensor(data, ("next", *first), "reward_key")
+    return list(dict.fromkeys([first, *found])) if group and first in found else [first]
+
+
+def _read(data: TensorDictBase, turn_key: Key, keys: SimpleNamespace) -> Reading:
+    """The batch without its turn mask. A return that a team shares goes on after a death."""
+    device = require_tensor(data, path("next", keys.done), "done_key").device
+    every = Validity(torch.ones(data.shape, dtype=torch.bool, device=device))
+
+    def of(groups: list[Key]) -> Reading:
+        masks = [key for key in mask_keys(data, "auto", groups) if key != turn_key]
+        return Reading.of(data, masks, keys, named=masks, start=every)
+
+    own = of([turn_key[:-1]] if turn_key[:-1] else [])
+    return of([]) if own.is_team else own
+
+
+def _seat_count(data: TensorDictBase, group: Key) -> int:
     players = data.get(group, None) if group else None
-    return isinstance(players, TensorDictBase) and players.shape[data.batch_dims :].numel() > 1
+    return players.shape[data.batch_dims :].numel() if isinstance(players, TensorDictBase) else 1
+
+
+def _along_time(flag: Tensor, data: TensorDictBase, seats: int) -> Tensor:
+    """A flag of the team's or of each seat's, as `[..., time]` or `[..., seats, time]`."""
+    if flag.shape[data.batch_dims :].numel() not in (1, seats):
+        raise ValueError(
+            f"`done_key` and `terminated_key` must have one value for each step or for each of the "
+            f"{seats} seats of `turn_key`, found shape {tuple(flag.shape)}."
+        )
+    flag = flag.reshape(*data.shape, flag.shape[data.batch_dims :].numel())
+    return flag.expand(*data.shape, seats).mT if seats > 1 else flag.squeeze(-1)
 
 
 def _by_seat(data: TensorDictBase, group: Key) -> TensorDictBase:
@@ -119,19 +150,15 @@ def _by_seat(data: TensorDictBase, group: Key) -> TensorDictBase:
     return stack.refine_names(*data.names[:-1], None, data.names[-1])
 
 
-def _per_step(data: TensorDictBase, key: Key, argument: str) -> Tensor:
-    entry = require_tensor(data, key, argument)
+def _per_step(data: TensorDictBase, key: Key) -> Tensor:
+    entry = require_tensor(data, key, "turn_key")
     if entry.shape[data.batch_dims :].numel() != 1:
         raise ValueError(
-            f"`{argument}`: {key} has shape {tuple(entry.shape)}, but must have one value for each "
+            f"`turn_key`: {key} has shape {tuple(entry.shape)}, but must have one value for each "
             f"step of the batch, {tuple(data.batch_size)}. Several players' entries must lie in a "
             "nested tensordict whose batch size includes the seats, as PettingZooBatch writes them."
         )
     return entry.reshape(data.batch_size)
-
-
-def _read(flag: Tensor, wanted: Tensor, argument: str) -> Tensor:
-    return as_bool(flag.masked_fill(~wanted, 0), argument)
 
 
 def _read_turn(turn: Tensor, wanted: Tensor) -> Tensor:
@@ -142,14 +169,6 @@ def _read_turn(turn: Tensor, wanted: Tensor) -> Tensor:
             "For the index of whoever is to move, write a mask such as `current_player == seat`.",
         )
     return (turn != 0) & wanted
-
-
-def _changes_trajectory(data: TensorDictBase, valid: Tensor) -> Tensor:
-    """Where rollouts were joined end to end, only the collector's ids show the seam."""
-    if data.get(TRAJECTORY, None) is None:
-        return torch.zeros_like(valid)
-    ids = _per_step(data, TRAJECTORY, "data")
-    return ids != following(ids)
 
 
 def _place(x: Tensor, slot: Tensor, chosen: Tensor) -> Tensor:
