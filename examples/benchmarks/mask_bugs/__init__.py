@@ -1,0 +1,1 @@
+"""What `find_mask_bugs.py` needs: published games, and the bugs to plant in their rollouts."""
