@@ -1,4 +1,4 @@
-"""`check_masks`: a loss's `readers`, the `batch` under its masks, `symptoms`, and the `report`."""
+"""`check_masks`: a loss's `readers`, the `batch` in its `parts`, their symptoms, and a `report`."""
 
 from .check import check_masks
 from .report import MaskReport

@@ -1,90 +1,134 @@
-"""The symptoms of a wrong action mask."""
+"""The symptoms of a wrong action mask. In a game of turns, only the mover's mask is judged."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .batch import Batch, FoundMask, Part, fingerprint, per, quoted
+from ...masking._validity import pad_right
+from .batch import FoundMask, by_row, count, fingerprint, per, quoted
+from .parts import Part, View, head
 from .readers import Choice
-from .report import Finding, finding
+from .report import Finding
+
+_RECOMPUTE = "Compute it after each step, and store it with the state that it is for."
 
 
-def action_findings(batch: Batch) -> Iterator[Finding | None]:
+def action_findings(view: View) -> Iterator[Finding | None]:
     """A fault that shows an earlier symptom often shows the later ones too."""
-    for mask in batch.masks_of("actions"):
-        part, found = batch.part_of(mask.key), None
-        if (
-            mask.key not in batch.readers.choices
-            and (part.entries[mask.key][part.counts] > 1).any()
-        ):
-            batch.unjudged.append(f"{quoted(mask.key)}, which may list indices: it exceeds 1.")
+    for mask in view.masks_of("actions"):
+        part, name = view.part_of(mask.key), quoted(mask.key)
+        if part not in view.parts:
             continue
-        if found := allows_nothing(mask, part):
-            yield found
-            continue
-        later = part.entries.get(("next", *mask.key))
-        if later is not None and later.shape == mask.keep.shape:
-            yield filled_in(mask, part, later != 0)
-            now, then = (fingerprint(x, part.ndim) for x in (mask.keep, later != 0))
-            symptoms = (out_of_step, frozen, stale)
-            found = next(filter(None, (test(mask, part, now, then) for test in symptoms)), None)
-        else:
-            batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: 'next' has none like it.")
-        yield forbidden(mask, part) or found
-
-
-def allows_nothing(mask: FoundMask, part: Part) -> Finding | None:
-    """A few such states are sound, as a dead agent's are."""
-    if part.counts.sum() < 100 or mask.keep[part.counts].any():
-        return None
-    text = "allows no action at {}, which is all. It is never filled in. True must mean legal."
-    return finding(mask.key, part, part.counts, text)
-
-
-def forbidden(mask: FoundMask, part: Part) -> Finding | None:
-    choice = part.batch.readers.choices.get(mask.key, Choice((*mask.key[:-1], "action")))
-    sizes = [mask.keep.shape[-1]] if choice.nvec is None else [int(n) for n in choice.nvec]
-    if (chosen := _chosen(part.entries.get(choice.action), mask.keep, choice, sizes)) is None:
-        part.batch.unjudged.append(
-            f"Whether the actions obey {quoted(mask.key)}: no {quoted(choice.action)} fits it. "
-            "The loss, if you pass it, tells the action's key and its heads."
+        is_list = (
+            mask.key not in view.readers.choices
+            and (head(part.counts, part.entries[mask.key]) > 1).any()
         )
-        return None
+        if is_list:
+            view.can_tell(f"whether {name} lists indices", {"a loss": False})
+            continue
+        legal = Legal(mask, part)
+        found = allows_nothing(legal) or forbidden(legal)
+        if view.can_tell(f"what {name} is in the next state", {"'next' entries": legal.has_next}):
+            yield filled_in(legal)
+            found = found or out_of_step(legal) or frozen(legal) or stale(legal)
+        yield found
 
-    def breaks(legal: Tensor) -> Tensor:
-        """A head with no legal action may hold any."""
-        acts = [head.any(-1, True).expand_as(head) for head in legal.split(sizes, -1)]
-        return per(chosen & torch.cat(acts, -1) & ~legal, part.ndim).any(-1) & part.counts
 
-    if not (where := breaks(mask.keep)).any():
-        return None
-    cause = (
-        "The policy never got the mask, or random warm-up frames ignored it. Give the policy "
-        "this key; for `init_random_frames`, add TorchRL's ActionMask transform."
-    )
-    for shift in (1, -1):
-        is_linked = part.neighbours.roll(max(shift, 0), part.batch.time)
-        remain = breaks(mask.keep.roll(shift, part.batch.time)) & is_linked
-        if (where & is_linked).sum() >= 5 and not remain.any():
-            cause = (
-                f"Each is legal under the {'previous' if shift == 1 else 'following'} step's mask, "
-                "so the masks are a step off. Store each with the state that it is for."
+class Legal:
+    """An action mask, the positions that act under it, and those whose next state does."""
+
+    def __init__(self, mask: FoundMask, part: Part) -> None:
+        self.key, self.name, self.keep, self.part = mask.key, quoted(mask.key), mask.keep, part
+        self.acts, self.arrives = part.counts, part.bootstraps & part.is_one_step
+        later, turn = part.later(mask), part.turns and part.later(part.turns)
+        if part.turns is not None:
+            self.acts = self.acts & part.turns.keep
+            self.arrives = self.arrives & (
+                part.following(self.acts) if turn is None else turn.bool()
             )
-    if where.sum() >= 5 and not breaks(~mask.keep).any():
-        cause = "It allows none of them, so it is inverted, or additive. True must mean legal."
-    is_certain = choice.nvec is not None or choice.is_subset or not (chosen.sum(-1) > 1).any()
-    return finding(mask.key, part, where, f"forbids the stored action at {{}}. {cause}", is_certain)
+        self.has_next, self.next = later is not None, mask.keep if later is None else later
+        self.now, self.later = (
+            by_row(lambda x: fingerprint(x.bool()), part.ndim, x) for x in (self.keep, self.next)
+        )
+        self.goes_on = self.arrives & ~part.done
+
+    def at_last_turn(self, x: Tensor) -> Tensor:
+        """`x` at each agent's latest move so far, or where its linked steps begin."""
+        part, time = self.part, self.part.view.time
+        if part.turns is None:
+            return x
+        steps = pad_right(torch.arange(part.shape[time]), part.ndim - time)
+        latest = (steps * (self.acts | ~part.previous(part.linked))).cummax(time).values
+        return x.gather(time, pad_right(latest, x.ndim).expand_as(x))
+
+    def is_full(self, mask: Tensor) -> Tensor:
+        return per(mask, self.part.ndim).all(-1).bool()
 
 
-def _chosen(
-    action: Tensor | None, legal: Tensor, choice: Choice, sizes: list[int]
-) -> Tensor | None:
+def allows_nothing(legal: Legal) -> Finding | None:
+    """A few such states are sound, as a dead agent's are."""
+    if count(legal.acts) < 100 or (legal.acts & per(legal.keep, legal.part.ndim).any(-1)).any():
+        return None
+    cause = "it is never filled in. True must mean legal."
+    return legal.part.finding(legal.key, legal.acts, "allows no action at {}, which is all", cause)
+
+
+def forbidden(legal: Legal) -> Finding | None:
+    part, keep, time = legal.part, legal.keep, legal.part.view.time
+    choice = part.view.readers.choices.get(legal.key, Choice((*legal.key[:-1], "action")))
+    action, first = part.entries.get(choice.action), (0,) * part.ndim
+    chosen = None if action is None else _chosen(action[first][None], keep[first][None], choice)
+    needs = {"an action that fits its mask, or a loss that tells its heads": chosen is not None}
+    if not part.view.can_tell(f"whether the actions obey {legal.name}", needs):
+        return None
+
+    def breaks(mask: Tensor) -> Tensor:
+        return by_row(partial(_breaks, choice), part.ndim, action, mask) & legal.acts  # type: ignore[arg-type]
+
+    def is_cured_by(mask: Tensor, among: Tensor) -> bool:
+        return count(where & among) >= 5 and not (breaks(mask) & among).any()
+
+    if not (where := breaks(keep)).any():
+        return None
+    before, is_copy = part.previous(part.linked), (legal.now == legal.later)[legal.goes_on].all()
+    if is_cured_by(
+        legal.at_last_turn(keep).roll(1, time),
+        before & part.previous(legal.at_last_turn(legal.acts)),
+    ) or (
+        is_copy
+        and legal.has_next
+        and count(where & legal.goes_on) >= 5
+        and len(head(legal.acts, legal.now).unique()) > 1
+    ):
+        cause = f"it is a step off, as the mask from after the move is. {_RECOMPUTE}"
+    elif is_cured_by(~keep, legal.acts):
+        cause = "it is inverted, or additive, for it allows none. True must mean legal."
+    elif is_cured_by(keep.roll(-1, time), part.linked & part.following(legal.acts)):
+        cause = f"it is a step off, for the following step's mask allows each. {_RECOMPUTE}"
+    else:
+        cause = (
+            "the policy never got the mask, or random warm-up frames ignored it. Give the policy "
+            "this key; for `init_random_frames`, add TorchRL's ActionMask transform."
+        )
+    is_certain = choice.nvec is not None or choice.is_subset or not (chosen.sum(-1) > 1).any()  # type: ignore[union-attr]
+    return part.finding(legal.key, where, "forbids the stored action at {}", cause, is_certain)
+
+
+def _breaks(choice: Choice, action: Tensor, legal: Tensor) -> Tensor:
+    """A head with no legal action may hold any."""
+    heads = legal.split(choice.sizes(legal), -1)
+    acts = torch.cat([head.any(-1, True).expand_as(head) for head in heads], -1)
+    return per(_chosen(action, legal, choice) & acts & ~legal, 1).any(-1)  # type: ignore[operator]
+
+
+def _chosen(action: Tensor, legal: Tensor, choice: Choice) -> Tensor | None:
     """The stored actions as booleans in the mask's shape, if they are in a known form."""
-    rows = legal.shape[:-1]
-    if action is None or action.shape[: len(rows)] != rows or sum(sizes) != legal.shape[-1]:
+    rows, sizes = legal.shape[:-1], choice.sizes(legal)
+    if action.shape[: len(rows)] != rows or sum(sizes) != legal.shape[-1]:
         return None
     if action.shape == legal.shape and not choice.is_subset:
         return action == 1
@@ -100,84 +144,117 @@ def _chosen(
     return torch.cat(heads, -1)
 
 
-def out_of_step(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | None:
-    if not part.neighbours.any():
-        part.batch.unjudged.append(
-            f"Whether the next {quoted(mask.key)} is the following step's: too few steps are in "
-            "order. A rollout shows that."
-        )
-    where = part.neighbours & (later != part.following(now))
-    if where.sum() < part.coincidences + 3:
-        return None
-    is_copy = (later == now)[where].all()
-    cause = "It was copied from the current one" if is_copy else "One of the two is out of date"
-    text = f"is not the following step's mask at {{}}. {cause}. Store the next state's own."
-    return finding(("next", *mask.key), part, where, text, is_certain=True)
-
-
-def frozen(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | None:
-    """A task may fix its legal actions for each episode, so this takes many steps."""
-    moves = part.goes_on & (part.states[0] != part.states[1])
-    if moves.sum() < 100 or (now != later)[part.goes_on].any():
-        return None
-    clashing = _with_several(part.states[1][moves], later[moves]).unique()
-    has_episodes = part.neighbours.any() and (part.counts & part.done).sum() >= 8
-    kinds = len((now + part.who)[moves].unique()) / len(part.who[moves].unique())  # for each agent
-    if kinds < 2 or not (len(clashing) >= 3 or (has_episodes and kinds >= 3)):
-        return None
-    text = (
-        "differs between episodes, but changes at none of {}. It is set at reset only, or 'next' "
-        "holds a copy of the current one. Compute it after each step."
+def filled_in(legal: Legal) -> Finding | None:
+    part, is_full = legal.part, legal.is_full(legal.next)
+    cut, others = legal.arrives & part.done, legal.goes_on
+    share = (count(is_full & others) + 1) / (count(others) + 2)
+    cuts, question = (
+        count(part.view.any_of([cut])),
+        f"whether {legal.name} holds after a truncation",
     )
-    return finding(mask.key, part, moves, text)
-
-
-def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | None:
-    """An observation may hide what the mask depends on, so a delay must also explain the masks."""
-    (before, after), goes_on = part.states, part.goes_on
-    clashing = _with_several(after[goes_on], later[goes_on])
-    if _repeated(after[goes_on]) < 10:
-        is_summed = ("steps_to_next_obs",) in part.batch.entries
-        cause = "check it before MultiStep" if is_summed else "few observations repeat"
-        part.batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: {cause}.")
-    if len(clashing.unique()) < 5:
-        return None
-    is_fresh = goes_on & (now != later)
-    for cause, states, among in (
-        ("The previous observation decides it, so it is a step late", before, goes_on),
-        ("It is right only when it has just changed, so it is stale", after, is_fresh),
+    if not part.view.can_tell(
+        question, {"more truncations": (cut & ~is_full).any() or share**cuts < 1e-4}
     ):
-        is_telling = _repeated(states[among]) >= 10 and len(later[among].unique()) >= 3
-        if is_telling and not len(_with_several(states[among], later[among])):
-            text = f"varies for one observation at {{}}. {cause}. Compute it after each step."
-            return finding(mask.key, part, goes_on & torch.isin(after, clashing), text)
-    part.batch.unjudged.append(
-        f"Why one observation has several masks in {quoted(mask.key)}. That is sound only if the "
-        "mask depends on something that the observation leaves out."
+        return None
+    if (cut & ~is_full).any() or share > 0.25:
+        return None
+    cause = (
+        "a wrapper filled it in, as TorchRL's PettingZoo wrapper does, so Q-learning and SAC "
+        "bootstrap from illegal actions. PettingZooBatch stores the last state's own mask."
     )
+    symptom = "allows every action after each truncation, and seldom elsewhere: at {}"
+    return part.finding(("next", *legal.key), cut, symptom, cause)
+
+
+def out_of_step(legal: Legal) -> Finding | None:
+    part = legal.part
+    among = part.linked & legal.arrives & part.following(legal.acts)
+    question = f"whether the next {legal.name} is the following step's"
+    where = among & (legal.later != part.following(legal.now))
+    if (
+        not part.view.can_tell(question, {"steps in order": among.any()})
+        or count(where) < part.enough
+    ):
+        return None
+    is_copy = not (where & (legal.later != legal.now)).any()
+    cause = "one of the two was copied, or is a step off" if is_copy else "one is out of date"
+    symptom = "is not the following step's mask at {}"
+    return part.finding(("next", *legal.key), where, symptom, f"{cause}. {_RECOMPUTE}", True)
+
+
+def frozen(legal: Legal) -> Finding | None:
+    """A mask may change just once in an episode, so this takes several."""
+    part, moves = legal.part, legal.goes_on & legal.part.moves
+    is_sliced = ("index",) in part.view.entries and part.linked.any()  # each slice is truncated
+    ends = part.view.any_of([part.counts & part.done & ~(part.bootstraps & is_sliced)])
+    clashes = _clashes(head(moves, part.states[1]), head(moves, legal.later))
+    is_telling = count(moves) >= 100 and (count(ends) >= 6 or len(clashes) >= 3)
+    if not part.view.can_tell(
+        f"whether {legal.name} is set only once", {"more episodes": is_telling}
+    ):
+        return None
+    masks, who = head(legal.acts, legal.now), head(legal.acts, part.who)
+    kinds = len((masks + who).unique()) / max(len(who.unique()), 1)  # for each agent
+    if not (legal.acts & ~legal.is_full(legal.keep)).any():
+        return part.finding(
+            legal.key,
+            legal.acts,
+            "forbids nothing at {}, which is all",
+            f"it is set once, or a step off. {_RECOMPUTE}",
+        )
+    is_fixed = part.turns is not None and len(masks.unique()) == 1
+    pairs = [
+        (legal.now, moves),
+        (legal.at_last_turn(legal.now), moves & legal.at_last_turn(legal.acts)),
+    ]
+    for before, among in (
+        pairs if kinds >= 3 or is_fixed or (kinds > 1 and part.linked.any()) else ()
+    ):
+        if count(among) >= 50 and not (among & (before != legal.later)).any():
+            cause = (
+                f"it is set at reset only, or 'next' holds a copy of the current one. {_RECOMPUTE}"
+            )
+            return part.finding(legal.key, among, "changes at none of {}", cause)
+    if kinds == 1:
+        part.view.can_tell(f"why {legal.name} never changes", {"a mask that varies": False})
+    return None
+
+
+def stale(legal: Legal) -> Finding | None:
+    """An observation may hide what the mask depends on, so a delay must also explain the masks."""
+    part, among, (before, after) = legal.part, legal.goes_on, legal.part.states
+    question, masks = f"whether {legal.name} is stale", legal.later
+    has_moved = among & legal.at_last_turn(legal.acts)
+    is_fresh = has_moved & (legal.at_last_turn(legal.now) != masks)
+    clashes = _clashes(head(among, after), head(among, masks))
+    late = f"it is a step late, for the previous observation decides it. {_RECOMPUTE}"
+    for cause, states, rows in (
+        (late, before, among),
+        (late, legal.at_last_turn(before), has_moved),
+        (
+            f"it is stale, for it is right only when it has just changed. {_RECOMPUTE}",
+            after,
+            is_fresh,
+        ),
+    ):
+        states, decided = head(rows, states), head(rows, masks)
+        is_telling = len(clashes) >= 5 and _repeated(states) >= 10 and len(decided.unique()) >= 3
+        if is_telling and not len(_clashes(states, decided)):
+            where = among & torch.isin(after, clashes)
+            return part.finding(legal.key, where, "varies for one observation at {}", cause)
+    needs = {
+        "observations that repeat": _repeated(head(among, after)) >= 10,
+        "observations that decide the mask": len(clashes) < 5,
+    }
+    part.view.can_tell(question, needs)
     return None
 
 
 def _repeated(states: Tensor) -> int:
-    return int((states.unique(return_counts=True)[1] > 1).sum())
+    return count(states.unique(return_counts=True)[1] > 1)
 
 
-def _with_several(states: Tensor, masks: Tensor) -> Tensor:
-    """The states that come with more than one mask, some of them repeatedly."""
+def _clashes(states: Tensor, masks: Tensor) -> Tensor:
+    """The states that come with more than one mask."""
     states, order = states.sort()
-    return states[1:][(states.diff() == 0) & (masks[order].diff() != 0)]
-
-
-def filled_in(mask: FoundMask, part: Part, later: Tensor) -> Finding | None:
-    is_full = per(later, part.ndim).all(-1)
-    cut, others = part.counts & part.done & ~part.terminated, part.counts & ~part.done
-    share = float((is_full[others].sum() + 1) / (others.sum() + 2))
-    cuts = int(per(cut, part.batch.ndim).any(-1).sum())
-    if not is_full[cut].all() or share > 0.25 or share**cuts > 1e-4:
-        return None
-    text = (
-        "allows every action after each truncation, and seldom elsewhere: at {}. A wrapper filled "
-        "it in, as TorchRL's PettingZoo wrapper does, so Q-learning and SAC bootstrap from illegal "
-        "actions. Store the last state's own mask: docs/multi-agent.md has a wrapper for that."
-    )
-    return finding(("next", *mask.key), part, cut, text)
+    return states[1:][(states.diff() == 0) & (masks[order].diff() != 0)].unique()

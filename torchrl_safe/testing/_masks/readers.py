@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule
-from torch import nn
+from torch import Tensor, nn
 from torchrl.modules import QValueModule
-from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.objectives.multiagent import QMixerLoss
+from torchrl.objectives.value import TD0Estimator, ValueEstimatorBase
 
 from ...masking._entries import Key, listed, path
-from ...masking._options import BatchModule
-from ...masking._reading import SHIFTED, VALID
+from ...masking._options import BatchModule, _estimator_of, _sums_over_time
+from ...masking._reading import Reading, mask_keys
 from .._reach import networks_in
 
 
@@ -24,11 +25,15 @@ class Choice(NamedTuple):
     uses: Any = None
     is_subset: bool = False
 
+    def sizes(self, mask: Tensor) -> list[int]:
+        return [mask.shape[-1]] if self.nvec is None else [int(n) for n in self.nvec]
+
 
 class Readers:
     def __init__(self, loss: Any, batch: TensorDictBase) -> None:
         self.loss, self.name = loss, getattr(loss, "__name__", type(loss).__name__)
         self.is_ours = isinstance(loss, BatchModule)
+        self.has_mixer = isinstance(loss, QMixerLoss)
         # Any other loss may read what it likes.
         self.is_known = self.is_ours or type(loss).__module__.startswith("torchrl.")
         self.keys = dict(getattr(getattr(loss, "tensor_keys", None), "__dict__", {}))
@@ -57,11 +62,21 @@ class Readers:
         is_wrappers = key[0] == "masks" and self.is_known  # where a language model keeps its own
         return "a network" if is_wrappers or key in self.written or self.is_input(key) else None
 
-    def needed(self) -> list[Key]:
-        """The masks that the loss or its policy was told to read from the batch."""
-        named = listed(getattr(self.loss, "loss_mask_key", None))
-        keys = [*(path(key) for key in named if key != "auto"), *self.choices]
-        return [key for key in keys if key not in self.written]
+    def named(self) -> list[Key]:
+        """The entries that its settings name."""
+        return [*self.validity, *(path(x) for key in self.keys.values() for x in listed(key))]
+
+    def needed(self, batch: TensorDictBase) -> list[Key]:
+        """The masks and flags that the loss or its policy was told to read from the batch."""
+        keys = [*self.validity, *self.choices]
+        keys += [("next", *self.key("done"))] if self.bootstraps(batch) else []
+        return [key for key in dict.fromkeys(keys) if key not in self.written]
+
+    def read(self, batch: TensorDictBase) -> Reading:
+        if self.is_ours:
+            return BatchModule._reading(self.loss, batch)  # a subclass may note that it met a mask
+        keys = getattr(self.loss, "tensor_keys", None)
+        return Reading.of(batch, self.validity, keys, named=self.validity)
 
     def is_input(self, key: Key) -> bool:
         return any(key[: len(read)] == read for read in self.inputs)
@@ -78,18 +93,18 @@ class Readers:
         is_given = "advantage" in self.keys and self.key("advantage") in batch.keys(True)
         return bool(getattr(self.loss, "default_value_estimator", None)) and not is_given
 
-    @property
-    def estimator(self) -> Any:
-        """None until a loss has one. Asking for its `value_estimator` would build it."""
-        return getattr(self.loss, "_value_estimator", self.loss)
+    def follows_time(self, batch: TensorDictBase) -> bool:
+        """Whether a return or a recurrent state may run from one row into the following one."""
+        estimator = _estimator_of(self.loss)
+        sums = _sums_over_time(estimator) and not isinstance(estimator, TD0Estimator)
+        return not self.is_known or ("is_init",) in self.inputs or (self.bootstraps(batch) and sums)
 
     def _validity_keys(self, batch: TensorDictBase) -> list[Any]:
         named = [self.keys[name] for name in ("mask", "valid") if self.keys.get(name)]
         if self.is_ours:
-            return named + self.loss._mask_keys(batch)
+            return named + BatchModule._mask_keys(self.loss, batch)
         key = getattr(self.loss, "loss_mask_key", None) if self.is_known else None
-        usual = [key for key in (VALID, SHIFTED) if key in batch.keys(True)]
-        return named + (usual if key == "auto" else listed(key))
+        return named + (mask_keys(batch, key, None) if key == "auto" else listed(key))
 
     def _note_choice(self, network: Any) -> None:
         if isinstance(network, QValueModule):

@@ -9,9 +9,6 @@ from typing import Any
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ...masking._entries import Key
-from .batch import Part, quoted
-
 _MOST_ROWS, _MOST_STEPS = 48, 256
 _COLOURS = {"masked": "#e4e4e4", "some agents masked": "#c3dcf0", "counts": "#7fb2dc"}
 _MARKERS = {"episode's end": ("|", "black"), "death": ("x", "black"), "finding": ("o", "#d62718")}
@@ -28,37 +25,41 @@ class Finding:
         return f"{'Certain' if self.is_certain else 'Likely'}: {self.message}"
 
 
-def finding(key: Key, part: Part, where: Tensor, text: str, is_certain: bool = False) -> Finding:
-    """`text` follows the entry's name, and has `{}` for how many positions, and the first."""
-    number, first = int(where.sum()), where.nonzero()[0].tolist()
-    count = f"{number:,} {part.unit}{'s, first' if number > 1 else ','} at {first}"
-    message = f"{quoted(key)} {text.replace('{}', count, 1)}"
-    return Finding(key[0] if len(key) == 1 else key, is_certain, message, where)
-
-
 @dataclass(repr=False)
 class MaskReport:
     """What `check_masks` found. Print it, or `plot()` it.
 
     Attributes:
-        findings: Each has the `key` of an entry, a `message`, and `is_certain`, which is False
-            for a symptom that sound data could show too. Sound data gives an empty list.
-        unjudged: What the batch or the loss gave no means to check.
+        findings: Each has the `key` of an entry, a `message`, and `is_certain`, which speaks of the
+            symptom alone: it is False if sound data could show that too.
+        unjudged: The checks that could not run, each with what it needs.
     """
 
     findings: list[Finding]
     unjudged: list[str]
     _table: list[tuple[str, str, str, str]]
     _layers: dict[str, Tensor]  # [rows, time] for each of the picture's colours and markers
+    _verdict: str = ""
+
+    @staticmethod
+    def of(
+        findings: list[Finding], checks: dict[str, list[str]], table: Any = (), layers: Any = ()
+    ) -> MaskReport:
+        lacking = {question: needs for question, needs in checks.items() if needs}
+        unjudged = [f"{question} ({', '.join(needs)})" for question, needs in lacking.items()]
+        needs = "; ".join(dict.fromkeys(need for each in lacking.values() for need in each))
+        verdict = f"{len(checks) - len(lacking)} of {len(checks)} checks could run"
+        verdict += f", with {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}."
+        verdict += f" The others need {needs}." if needs else ""
+        return MaskReport(findings, unjudged, list(table), dict(layers), verdict)
 
     def __repr__(self) -> str:
-        rows = [("Mask", "Kind", "Keeps", "Read by"), *self._table]
-        width = max(len(row[0]) for row in rows)
+        rows = [("Mask", "Kind", "Keeps", "Read by"), *self._table] if self._table else []
+        width = max((len(row[0]) for row in rows), default=0)
         lines = [f"{key:{width}}  {kind:7}  {share:>6}  {by}" for key, kind, share, by in rows]
-        notes = [*map(str, self.findings)] or ["No findings."]
-        notes += [f"Not judged: {note}" for note in self.unjudged]
+        notes = [*map(str, self.findings), *[f"Not judged: {note}" for note in self.unjudged]]
         wrapped = [textwrap.fill(note, 88, subsequent_indent="  ") for note in notes]
-        return "\n".join([*(lines if self._table else ["The batch has no mask."]), "", *wrapped])
+        return "\n".join([*lines, "", *wrapped, self._verdict]).strip()
 
     def plot(self, axes: Any = None) -> Any:
         """Draw the batch as rows by time, and return matplotlib's figure.
@@ -71,7 +72,7 @@ class MaskReport:
         from matplotlib import colors, patches, pyplot, ticker
 
         if not self._layers:
-            raise ValueError("There is nothing to plot: the batch has no steps.")
+            raise ValueError("There is nothing to plot: the batch has no steps that could be read.")
         row, step = [*self._layers["finding"].nonzero()[:1].tolist(), (0, 0)][0]
         top, left = row - row % _MOST_ROWS, step - step % _MOST_STEPS
         shown = {k: x[top:, left:][:_MOST_ROWS, :_MOST_STEPS] for k, x in self._layers.items()}
