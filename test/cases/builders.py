@@ -56,9 +56,9 @@ def wrapped(scripts, **options):
 
 def at_unit_reward(data, group=()):
     """Rewards of 1 and values of 0, so that a return counts the steps that are left."""
-    reward = torch.ones_like(data["next", *group, "reward"])
-    data["next", *group, "reward"] = reward
-    data[*group, "state_value"] = data["next", *group, "state_value"] = 0 * reward
+    reward, value = ("next", *group, "reward"), (*group, "state_value")
+    data[reward] = torch.ones_like(data[reward])
+    data[value] = data["next", value] = torch.zeros_like(data[reward])
     return data
 
 

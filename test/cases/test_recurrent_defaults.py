@@ -8,6 +8,7 @@ from torch.nn.functional import smooth_l1_loss
 import torchrl_safe as safe
 from cases.builders import MASK, discrete_actor, lengths_mask, transitions, with_targets
 from pipelines.games import ACTIONS, FEATURES
+from pipelines.networks import sac_with
 from support import close
 
 KEEP = lengths_mask(4, 2, 3)
@@ -53,8 +54,7 @@ def test_discrete_sac_runs_its_recurrent_critics_along_time():
     target = (data["next", "reward"] + 0.9 * soft)[KEEP]
     right = sum(smooth_l1_loss(chosen(each, data)[KEEP], target) for each in q)
 
-    space = {"action_space": "categorical", "num_actions": ACTIONS}
-    loss = with_targets(safe.DiscreteSACLoss(actor, list(critics), **space), gamma=0.9)
+    loss = with_targets(sac_with(actor, critics), gamma=0.9)
     close(loss(data)["loss_qvalue"], right, 1e-5)
 
 

@@ -17,7 +17,7 @@ def test_torchrls_gae_is_masked_when_it_is_handed_to_our_loss(key):
     def with_stock_gae(library, **named):
         loss = ppo(library, functional=False, **named)
         options = {"gamma": 0.9, "lmbda": 0.8, "value_network": loss.critic_network}
-        loss.value_estimator = objectives.value.GAE(**options, average_gae=True)
+        loss.make_value_estimator(objectives.value.GAE(**options, average_gae=True))
         return loss
 
     keep, data = lengths_mask(4, 2, 3), transitions(3, 4)

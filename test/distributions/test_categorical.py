@@ -326,11 +326,11 @@ def test_nan_at_a_legal_action_shows(cls, bad, device):
 
 @both_classes
 @pytest.mark.parametrize(
-    "options", [{}, {"mask": None}, {"mask": None, "indices": [2, 0]}], ids=str
+    "options", [{}, {"mask": [True, False, True]}, {"indices": [2, 0]}], ids=str
 )
 def test_expand_pickle_and_copy(cls, options):
-    options = {key: None if x is None else torch.tensor(x) for key, x in options.items()}
-    dist = usual(torch.tensor([1.0, 2, 3]), cls, **options)
+    options = {key: torch.tensor(x) for key, x in options.items()}
+    dist = cls(torch.tensor([1.0, 2, 3]), **options)
     entropy, wide = dist.entropy(), dist.expand((2, 1))
     assert wide.batch_shape == wide.empty.shape == wide.probs.shape[:-1] == (2, 1)
     close(wide.entropy(), entropy.expand(2, 1))

@@ -26,7 +26,8 @@ with_and_without_uses = pytest.mark.parametrize("uses", [None, USES])
 
 def build(logits, mask=None, uses=None, nvec=NVEC):
     uses = None if uses is None else torch.as_tensor(uses)
-    return MaskedMultiCategorical(logits, nvec=nvec, mask=mask, uses=uses)
+    masking = {} if mask is None else {"mask": mask}
+    return MaskedMultiCategorical(logits, nvec=nvec, uses=uses, **masking)
 
 
 def head_by_head(logits, mask, nvec):

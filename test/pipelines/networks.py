@@ -4,13 +4,13 @@ import copy
 import functools
 
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import QMixer
+from torchrl.modules import ProbabilisticActor, QMixer
 
 import torchrl_safe as safe
 from pipelines.games import ACTIONS, FEATURES
-from support import sampler
 
 with torch.random.fork_rng():
     torch.manual_seed(0)
@@ -39,6 +39,14 @@ def mixed(values, state):
     return MIXER(each, torch.tensor(state)).item()
 
 
+def sac_with(actor, critics):
+    """TorchRL draws an ensemble's weights anew, and 0.11 takes no list of critics."""
+    loss = safe.DiscreteSACLoss(actor, critics[0], action_space="categorical", num_actions=ACTIONS)
+    for params in (loss.qvalue_network_params, loss.target_qvalue_network_params):
+        params.data.update_(TensorDict.from_modules(*critics).data)
+    return loss
+
+
 class Networks:
     """The modules for a source's keys."""
 
@@ -60,8 +68,13 @@ class Networks:
 
     def actor(self):
         in_keys = {"logits": self.key("logits")} | ({"mask": self.mask} if self.mask else {})
-        module = self.head("logits", "logits", "actor")
-        return sampler(module, safe.MaskedCategorical, in_keys, out_keys=[self.key("action")])
+        return ProbabilisticActor(
+            self.head("logits", "logits", "actor"),
+            in_keys=in_keys,
+            out_keys=[self.key("action")],
+            distribution_class=safe.MaskedCategorical,
+            return_log_prob=True,
+        )
 
     def critic(self):
         return self.head("value", "state_value")

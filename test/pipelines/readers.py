@@ -7,7 +7,7 @@ from torchrl.objectives import SoftUpdate
 
 import torchrl_safe as safe
 from pipelines import expected
-from pipelines.games import ACTIONS
+from pipelines.networks import sac_with
 from pipelines.ways import GAMMA, LMBDA
 
 
@@ -55,9 +55,8 @@ def _dqn(networks, keys):
 
 def _sac(networks, keys):
     critics = [networks.head(name, "action_value") for name in ("q", "second_q")]
-    space = {"action_space": "categorical", "num_actions": ACTIONS}
     own = {name: networks.key(name) for name in ("action", "action_value")}
-    return _with_targets(safe.DiscreteSACLoss(networks.actor(), critics, **space), **own, **keys)
+    return _with_targets(sac_with(networks.actor(), critics), **own, **keys)
 
 
 def _qmix(networks, keys):

@@ -32,7 +32,7 @@ TEAM = [
     ["..t", "..x", "..t"],  # a death at the time limit
     ["....x", "....x", "....x"],
 ]
-# Before 0.12, the wrapper raises a KeyError after a death in a game with action masks.
+# TorchRL 0.11's wrapper raises a KeyError after a death in a game with action masks.
 MASKS_OUTLIVE_A_DEATH = VERSION >= 15
 
 

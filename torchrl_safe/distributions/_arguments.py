@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,24 +29,41 @@ def given(mask: Any, indices: Any = OMITTED) -> tuple[Tensor | None, Tensor | No
     """The arguments that can say what is legal, with None for one that was omitted."""
     has_none = mask is None or indices is None
     mask, indices = None if mask is OMITTED else mask, None if indices is OMITTED else indices
-    # A warning would break a compiled graph.
-    if has_none and mask is None and indices is None and not torch.compiler.is_compiling():
-        warnings.warn(
-            "`mask` (or `indices`) is None, so every action is legal. An actor passes None for an "
-            "entry that the tensordict lacks: check the name in its `in_keys`. If nothing is "
-            "masked, leave the argument out.",
-            stacklevel=3,
+    if has_none and mask is None and indices is None:
+        raise ValueError(
+            "`mask` (or `indices`) is None. An actor passes None for an entry that the tensordict "
+            "lacks: check the name in its `in_keys`. If every action is legal, leave the argument "
+            "out."
         )
     return mask, indices
 
 
-def read_mask(mask: Tensor | None, shape: torch.Size, name: str = "logits") -> Tensor | None:
-    """Booleans that broadcast to `shape`, that of the argument called `name`."""
+def read_mask(
+    mask: Tensor | None, shape: torch.Size, name: str = "logits", nvec: Sequence[int] = ()
+) -> Tensor | None:
+    """Booleans that broadcast to `shape`, that of the argument called `name`.
+
+    `nvec` has the sizes of the heads, if several lie side by side in the last dimension.
+    """
     if mask is None:
         return None
     legal = as_bool(mask)
+    if legal.ndim and legal.shape[-1] not in (1, shape[-1]):
+        _refuse_a_table(legal.shape, math.prod(nvec or shape[-1:]))
     check_broadcast("mask", mask, shape, f"`{name}`")
     return legal
+
+
+def _refuse_a_table(shape: torch.Size, combinations: int) -> None:
+    """`GymWrapper` gives a `MultiDiscrete` space a mask with a dimension for each choice."""
+    for dims in range(2, len(shape) + 1):
+        if shape[-dims:].numel() == combinations:
+            raise ValueError(
+                f"`mask` has shape {tuple(shape)}, which ends in a table of {combinations} "
+                "combinations of choices, but needs its actions in one last dimension. Give "
+                f"MaskedCategorical {combinations} logits and mask.flatten(-{dims}), and turn its "
+                f"action into the choices with torch.unravel_index(action, {tuple(shape[-dims:])})."
+            )
 
 
 def check_parts(value: Tensor, dist: Distribution, part: str, remedy: str = "") -> None:

@@ -40,8 +40,8 @@ class MaskedCategorical(modules.MaskedCategorical):
     Args:
         logits: `[..., actions]` unnormalised log-probs.
         probs: `[..., actions]` unnormalised probabilities, in place of `logits`.
-        mask: Broadcasts to them; non-zero means legal. By default every action is. So it is with
-            None, but that warns, since an actor passes None for an entry that is missing.
+        mask: Broadcasts to them; non-zero means legal. By default every action is.
+            None is refused, since an actor passes None for an entry that is missing.
         indices: `[..., k]` distinct legal actions, in place of `mask`. `logits` and `probs` then
             cover those `k`, while samples, modes and `log_prob` speak of all the actions.
         neg_inf: TorchRL's name for `floor`; -inf means the default.

@@ -60,7 +60,7 @@ class MaskedMultiCategorical(Distribution):
         check_floating("logits", logits)
         self.nvec = _read_nvec(nvec, logits.shape)
         self._uses = None if uses is None else _read_uses(uses, self.nvec, logits)
-        legal = read_mask(given(mask)[0], logits.shape)
+        legal = read_mask(given(mask)[0], logits.shape, nvec=self.nvec)
         scores, self.empty = legal_scores(widen(logits), legal)
         if self._uses is not None:
             scores = _without_unreachable_nan(scores, self.nvec, self._uses)

@@ -43,6 +43,20 @@ def approx_kl(
     return counted.weigh(ESTIMATORS[estimator](d))
 
 
+def weighted_by_ratio(kl: Tensor, log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
+    """`exp(log_prob − old_log_prob)·kl` (DeepSeek-AI 2025), for tensors of one shape.
+
+    As `k3` does, it grows logarithmically once the ratio or the product passes the square root of
+    the dtype's largest number. The ratio alone would overflow, and make NaN of a `kl` of 0.
+    """
+    log_ratio = _bounded_difference(widen(log_prob), old_log_prob)
+    room = math.log(torch.finfo(log_ratio.dtype).max) / 2 - kl.detach().abs().clamp_min(1).log()
+    joint = room.clamp_min(0)
+    within = torch.where(log_ratio > joint, joint, log_ratio)
+    beyond = torch.where(log_ratio > joint, log_ratio - joint, 0)
+    return kl * (within.exp() * (1 + beyond.log1p()))
+
+
 def _bounded_difference(a: Tensor, b: Tensor) -> Tensor:
     """`a − b`, small enough to square. An infinite input still shows."""
     d = a - b

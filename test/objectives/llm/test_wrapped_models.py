@@ -200,23 +200,82 @@ def chat_with_a_tool(actor):
     return data.exclude(ASSISTANT).set("advantage", torch.ones(2, 1, 1))
 
 
-@pytest.mark.filterwarnings("error:The default `masking_strategy`")
+def entropy_by_hand(actor, tokens, chosen):
+    """Its mean over the chosen tokens of rows without padding."""
+    logits = actor.model(tokens).logits[:, :-1]
+    return torch.distributions.Categorical(logits=logits).entropy()[chosen[:, 1:]].mean()
+
+
+@pytest.mark.parametrize("name", ["GRPOLoss", "DAPO"])
 @pytest.mark.parametrize("pad_output", [False, True])
-def test_the_default_strategy_warns_once_of_a_tools_turn(pad_output):
+def test_the_default_strategy_trains_no_token_of_a_tool(pad_output, name):
     actor = scorer("history", pad_output=pad_output, **TEMPLATE)
-    data, loss = chat_with_a_tool(actor), safe.GRPOLoss(actor)
-    with pytest.warns(UserWarning, match="Pass masking_strategy='rlhf'"):
-        guessed = loss(data).loss_entropy
-    assert loss(data).loss_entropy == guessed
-    assert safe.GRPOLoss(actor, masking_strategy="sft")(data).loss_entropy == guessed
-    assert safe.GRPOLoss(actor, masking_strategy="rlhf")(data).loss_entropy != guessed
-    safe.GRPOLoss(actor)(data.set(MASK, torch.zeros(2, dtype=torch.bool)))
+    data, loss = chat_with_a_tool(actor), getattr(safe, name)
+    own, start = torch.zeros_like(data[TOKENS], dtype=torch.bool), data["tokens", "prompt"].shape[1]
+    own[:, [start, start + 1, -3]] = True
+    assert actor.tokenizer.decode(data[0][TOKENS][own[0]]) == "cdh"
+    close(loss(actor)(data).entropy, entropy_by_hand(actor, data[TOKENS], own), 1e-5)
+
+    own[:, start:] = True
+    found = loss(actor, masking_strategy="sft")(data).entropy
+    close(found, entropy_by_hand(actor, data[TOKENS], own), 1e-5)
 
 
-@pytest.mark.filterwarnings("error:The default `masking_strategy`")
-def test_the_default_strategy_is_silent_where_the_masks_agree(rollout):
-    assert safe.GRPOLoss(rollout[0])(rollout[1]).loss_objective.isfinite()
-    assert safe.GRPOLoss(scorer())(lazy_stack(token_rows(4, 6))).loss_objective.isfinite()
+def test_the_default_strategy_is_stocks_on_a_single_turn(rollout):
+    ours = outputs(safe, "GRPOLoss", *rollout, masking_strategy=None, kl_to_ref_coeff=None)
+    theirs = outputs(stock, "GRPOLoss", *rollout, masking_strategy="sft", kl_to_ref_coeff=None)
+    assert_same(ours, theirs, skip=("clip_fraction", "kl_approx", "entropy"), tol=1e-5)
+
+
+def padding_with_the_end_token(input_mode="tokens", **options):
+    actor = scorer(input_mode, **options)
+    actor.tokenizer.pad_token = tiny_models.END
+    actor.model.generation_config.eos_token_id = [2, 3]
+    return actor
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_an_end_token_that_is_also_the_pad_token_is_trained(is_repaired):
+    """The responses end late, at once, never, and with another of the model's end tokens."""
+    actor = padding_with_the_end_token(pad_output=True)
+    tokens = torch.tensor(
+        [[8, 9, 10, 11, 2, 2], [9, 8, 2, 2, 2, 2], [8, 8, 9, 10, 11, 12], [9, 9, 10, 3, 2, 2]]
+    )
+    lengths = torch.tensor([[5], [3], [6], [4]])
+    attended, own = torch.arange(6) < lengths, (torch.arange(6) < lengths) & (torch.arange(6) >= 2)
+    data = TensorDict({TOKENS: tokens, ATTENTION: attended if is_repaired else tokens != 2}, [4])
+    with torch.no_grad():
+        data[OLD] = data[REF] = actor(data.copy())[OLD]
+    data.update({("tokens", "prompt"): tokens[:, :2], "advantage": torch.randn(4, 1, 1)})
+
+    out = safe.GRPOLoss(actor, kl_to_ref_coeff=1.0)(data)
+    log_probs = actor.model(tokens).logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])
+    policy_gradient = -(log_probs * data["advantage"])[own[:, 1:]].mean()
+    weight = actor.model.lm_head.weight
+    (found,) = torch.autograd.grad(out.loss_objective + out.loss_kl_to_ref, weight)
+    close(found, torch.autograd.grad(policy_gradient, weight)[0], 1e-5)
+    close(torch.stack([out.ESS, out.clip_fraction, out.kl_to_ref]), [1, 0, 0], 1e-5)
+
+
+def test_ragged_rows_from_which_the_wrapper_cuts_the_end_token_are_refused():
+    actor, data = padding_with_the_end_token(), lazy_stack(token_rows(4, 6))
+    with pytest.raises(ValueError, match=r"pad_output=True.*masking_strategy"):
+        safe.GRPOLoss(actor)(data)
+    assert safe.GRPOLoss(actor, masking_strategy="sft")(data).loss_objective.isfinite()
+
+
+def test_sft_trains_an_end_token_that_is_also_the_pad_token_and_no_token_of_a_tool():
+    template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+        "<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    actor = padding_with_the_end_token("history", chat_template=template, pad_output=True)
+    data = chat_with_a_tool(actor)
+    tokens, own = data[TOKENS], [3, 4, 5, 10, 11]
+    assert actor.tokenizer.decode(tokens[0, own]) == "cd<|im_end|>h<|im_end|>"
+    log_probs = actor.model(tokens).logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])
+    loss = safe.SFTLoss(actor, tokenizer_kwargs={"chat_template": template})
+    close(loss(data.select("history")).loss_sft, -log_probs[:, [t - 1 for t in own]].mean(), 1e-5)
 
 
 def test_conversations_in_which_the_template_finds_no_assistant_are_refused(rollout):

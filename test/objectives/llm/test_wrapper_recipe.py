@@ -16,7 +16,6 @@ PAGE = Path(__file__).parents[3] / "docs" / "llm-torchrl.md"
 def test_the_end_token_trains_and_masked_logits_do_not():
     exec(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)[0], recipe := {})
     batch, model, seen = recipe["batch"], recipe["model"], {}
-    assert batch["masks", "all_attention_mask"][2, 1], "an end token in a prompt is context"
 
     responses = batch["tokens", "response"].tolist()
     assert any(0 in response[:-1] for response in responses)

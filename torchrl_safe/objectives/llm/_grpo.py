@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.modules.llm import LLMWrapperBase
 from torchrl.objectives import llm
 
 from ... import _compat
@@ -21,7 +20,7 @@ from ...functional._surrogates import clipped_surrogate, effective_sample_size, 
 from .._shared.signatures import drop_in
 from ._token_batch import per_row_or_token, per_token
 from ._token_loss import TokenLoss, without_masked_rows
-from ._wrappers import ASSISTANT, ATTENTION, STRATEGIES, Padder, entry, run_actor, unpads
+from ._wrappers import ATTENTION, STRATEGIES, Padder, run_actor, unpads
 
 
 @drop_in
@@ -33,22 +32,24 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
     at a token that counts gives a NaN loss.
 
     It takes TorchRL's arguments, and `loss_mask_key`, `fill` and `group` as `TokenPPOLoss` does.
-    The entropy is exact, so `samples_mc_entropy` is never needed. If `masking_strategy` is not
-    given, it warns once on training a token that is not the assistant's, such as a tool's output.
+    The entropy is exact, so `samples_mc_entropy` is never needed.
+
+    Args:
+        masking_strategy: TorchRL's `"sft"`, `"rlhf"` or `"generic"`. The default, None, keeps the
+            tokens that the model produced: the assistant's that follow the prompt, and a
+            response's end token even where it is also the pad token.
     """
 
-    _doubts_strategy = False  # older pickles lack it
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, masking_strategy: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.masking_strategy = masking_strategy
         _compat.add_missing_options(
             self, ref_log_prob_padding_side="left", ref_log_prob_padding_value=0.0
         )
         check_choice("aggregation", self.aggregation, ("token_mean", "prompt_mean", "none"))
         check_choice("reduction", self.reduction, ("mean", "sum", "none"))
-        check_choice("masking_strategy", self.masking_strategy, STRATEGIES)
-        is_wrapper = isinstance(self.actor_network, LLMWrapperBase)  # no other reads a strategy
-        self._doubts_strategy = is_wrapper and "masking_strategy" not in kwargs
+        if masking_strategy is not None:
+            check_choice("masking_strategy", masking_strategy, STRATEGIES)
         idle = [name for name in ("gamma", "clip_value") if kwargs.get(name)]
         for name in idle + ["reduction"] * (self.reduction == "sum"):
             warnings.warn(
@@ -58,11 +59,15 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
 
     def forward(self, tensordict: TensorDictBase) -> llm.LLMLossOutput:
         keys, padder = self.tensor_keys, Padder()
-        mask, log_prob, entropy = self._score(tensordict, padder)
+        mask, log_prob, entropy, hidden = self._score(tensordict, padder)
 
         def stored(name: str, *padding: Any) -> Tensor:
             found = padder.read(tensordict, getattr(keys, name), name, *padding)
-            return mask.clear(widen(per_token(name, found, log_prob.shape).detach()))
+            found = mask.clear(widen(per_token(name, found, log_prob.shape).detach()))
+            if hidden is None:
+                return found
+            # With no stored score to compare with, a token's ratio is 1 and its KL penalty 0.
+            return torch.where(hidden & (found == 0), log_prob.detach(), found)
 
         old = stored("sample_log_prob")
         advantage = padder.read(tensordict, keys.advantage, "advantage").detach()
@@ -92,36 +97,21 @@ class GRPOLoss(TokenLoss, llm.GRPOLoss):
         out["ESS"] = effective_sample_size(log_ratio.detach().flatten(), flat)
         return self.output_type(**out, **mask.means(metrics))
 
-    def _score(self, data: TensorDictBase, padder: Padder) -> tuple[Mask, Tensor, Tensor | None]:
-        """Which tokens count, their log-probs, and their entropy if there is a bonus."""
+    def _score(
+        self, data: TensorDictBase, padder: Padder
+    ) -> tuple[Mask, Tensor, Tensor | None, Tensor | None]:
+        """Which tokens count, their log-probs, their entropy for a bonus, and `Scored.hidden`."""
         valid = self._validity(padder.masks(data, self._mask_keys(data)))
         if unpads(self.actor_network):  # it would take a row of zeros for padding, and drop it
             valid = replace(valid, fill="copy")
         inputs = without_masked_rows(data, valid, data.batch_dims, [*self._actor_keys(), ATTENTION])
-        logits, tokens, chosen, written = run_actor(
+        logits, tokens, chosen, hidden = run_actor(
             self.actor_network, inputs, self.masking_strategy, self.tensor_keys.action, padder
         )
         keep = as_bool(valid.clear(chosen))
-        if self._doubts_strategy and self.masking_strategy == "sft":
-            self._warn_of_other_turns(written, keep)
         scores = token_log_probs(logits, tokens, keep, with_entropy=self.entropy_bonus)
         log_prob, entropy = scores if self.entropy_bonus else (scores, None)
-        return Mask(keep, group=self.group), log_prob, entropy
-
-    def _warn_of_other_turns(self, data: TensorDictBase, keep: Tensor) -> None:
-        """This waits for the device, but only on a chat, for which the wrapper waits too."""
-        if torch.compiler.is_compiling() or entry(data, ASSISTANT) is None:
-            return
-        assistant = Padder().read(data, ASSISTANT, "masks")
-        if assistant.shape == keep.shape and (others := int((keep & (assistant == 0)).sum())):
-            self._doubts_strategy = False
-            warnings.warn(
-                "The default `masking_strategy`, 'sft', trains on all that follows the prompt, "
-                f"and {others} of those tokens are not the assistant's by {ASSISTANT}: they are a "
-                "tool's, a user's or the chat template's. Pass masking_strategy='rlhf' to train on "
-                "the assistant's alone, or 'sft' to keep them.",
-                stacklevel=2,
-            )
+        return Mask(keep, group=self.group), log_prob, entropy, hidden
 
     def _trusted(self, mask: Mask, log_ratio: Tensor) -> Mask:
         """The tokens that count and are within `kl_mask_threshold`. A NaN stays among them."""

@@ -19,7 +19,7 @@ from ...functional import approx_kl
 from ...functional._aggregate import MODES, aggregate_under
 from ...functional._checks import check_choice, check_non_negative
 from ...functional._distributed import Group
-from ...functional._kl import ESTIMATORS
+from ...functional._kl import ESTIMATORS, weighted_by_ratio
 from ...functional._logits import temperature_divisor
 from ...functional._sampler import CORRECTIONS, LEVELS, log_bounds, sampler_weight
 from ...functional._surrogates import (
@@ -231,8 +231,9 @@ class TokenPPOLoss(TokenLoss, LossModule):
             reference = batch.fixed("ref_log_prob")
             metrics["kl"] = approx_kl(log_prob, reference, estimator=self.kl_estimator)
         if self.kl_coeff:
-            ratio = (log_prob - old).exp() if self.weight_kl_by_ratio else 1
-            losses["loss_kl"] = self.kl_coeff * ratio * metrics["kl"]
+            kl = metrics["kl"]
+            penalty = weighted_by_ratio(kl, log_prob, old) if self.weight_kl_by_ratio else kl
+            losses["loss_kl"] = self.kl_coeff * penalty
         if entropy is not None:
             metrics["entropy"] = entropy
         if self.entropy_coeff:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -15,6 +15,7 @@ from torchrl.modules.llm import LLMWrapperBase, TransformersWrapper
 from ...data._keys import require
 
 ATTENTION, ASSISTANT = ("masks", "all_attention_mask"), ("masks", "all_assistant_mask")
+PROMPT = ("tokens", "prompt")
 STRATEGIES = ("sft", "rlhf", "generic")
 
 
@@ -81,16 +82,26 @@ def predicted(attended: Tensor) -> Tensor:
     return attended & (attended.cumsum(-1) > 1)
 
 
+class Scored(NamedTuple):
+    """A language model's `[..., time, vocabulary]` logits, and what goes with each position."""
+
+    logits: Tensor
+    tokens: Tensor
+    keep: Tensor
+    # Where an end token passed for padding, so that the wrapper stores a log-prob of 0.
+    hidden: Tensor | None = None
+
+
 def run_actor(
-    actor: Any, data: TensorDictBase, strategy: str, tokens_key: NestedKey, padder: Padder
-) -> tuple[Tensor, Tensor, Tensor, TensorDictBase]:
-    """The logits, the tokens that they score, those that a strategy keeps, and all that it wrote.
+    actor: Any, data: TensorDictBase, strategy: str | None, tokens_key: NestedKey, padder: Padder
+) -> Scored:
+    """Score the tokens, and keep those of one of `STRATEGIES`, or with None the model's own.
 
     The distribution's own methods are left alone: they read the masked logits, and copy them all.
     """
     if unpads(actor) and isinstance(data, TensorDict) and data.batch_dims:
         data = data.to_lazystack(0)  # only a stack has room for ragged logits
-    dist, written = _distribution(actor, data, strategy)
+    dist, written = _distribution(actor, data, strategy or "sft")
     if not (isinstance(dist, LLMMaskedCategorical) and dist.position_level_masking):
         raise TypeError(
             "`actor_network` must be one of TorchRL's language-model wrappers, or have a "
@@ -101,10 +112,49 @@ def run_actor(
     tokens = padder.read(data, tokens_key, "action")
     is_wrapper = isinstance(actor, LLMWrapperBase)
     keep = predicted(dist.mask) if is_wrapper and strategy == "generic" else dist.mask
+    hidden = None
+    if strategy is None and is_wrapper:
+        if entry(written, ASSISTANT) is not None:
+            keep = keep & padder.read(written, ASSISTANT, "masks").bool()
+        elif _pads_with_its_end_token(actor):
+            keep, hidden = _with_end_tokens(actor, data, tokens, keep)
     if written is data or not unpads(actor):
-        return dist.logits, tokens, keep, written
+        return Scored(dist.logits, tokens, keep, hidden)
     del dist  # its logits went through `pad_sequence`
-    return padder.read(written, "logits", "logits"), tokens, keep, written
+    return Scored(padder.read(written, "logits", "logits"), tokens, keep, hidden)
+
+
+def _pads_with_its_end_token(actor: Any) -> bool:
+    if not isinstance(actor, TransformersWrapper):
+        return False
+    pad = getattr(actor.tokenizer, "pad_token_id", None)
+    return pad is not None and pad == actor.tokenizer.eos_token_id
+
+
+def _with_end_tokens(
+    actor: Any, data: TensorDictBase, tokens: Tensor, keep: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`keep` with the end tokens that the wrapper took for padding, and `Scored.hidden`.
+
+    The model wrote each pad token of a response that does not follow an end token.
+    """
+    if unpads(actor) or actor.input_mode != "tokens":
+        raise ValueError(
+            "The tokenizer pads with its end token, which TransformersWrapper cuts out of a "
+            'response unless it has input_mode="tokens" and pad_output=True. Give the wrappers '
+            "those, or the tokenizer a pad token that the model never writes. If your rows do hold "
+            'their end tokens, pass masking_strategy="sft".'
+        )
+    pad, config = actor.tokenizer.pad_token_id, getattr(actor.model, "generation_config", None)
+    others = getattr(config, "eos_token_id", None) or []
+    is_end = tokens == pad
+    for token in [others] if isinstance(others, int) else others:
+        is_end = is_end | (tokens == token)
+    time = torch.arange(tokens.shape[-1], device=tokens.device)
+    start, attended = data.get(PROMPT).shape[-1], data.get(ATTENTION).bool()
+    goes_on = (time == start) | (keep & ~is_end).roll(1, -1)
+    ends = (tokens == pad) & goes_on & (time >= start)
+    return keep | ends, ~(attended & attended.roll(1, -1))
 
 
 def _distribution(actor: Any, data: TensorDictBase, strategy: str) -> tuple[Any, TensorDictBase]:
