@@ -202,8 +202,8 @@ def test_an_entry_for_too_few_agents(key, size, message):
 @pytest.mark.parametrize("has_action_mask", [True, False])
 def test_a_joint_policy_has_the_entropy_of_its_living_agents(has_action_mask):
     def joint(logits, mask):
-        mask = mask if has_action_mask else None
-        return torch.distributions.Independent(safe.MaskedCategorical(logits, mask=mask), 1)
+        masking = {"mask": mask} if has_action_mask else {}
+        return torch.distributions.Independent(safe.MaskedCategorical(logits, **masking), 1)
 
     net = reads(mlp(ACTIONS), ("agents", "observation"), "logits")
     actor = sampler(net, joint, {"logits": "logits", "mask": ("agents", "action_mask")})
