@@ -31,9 +31,9 @@ def given(mask: Any, indices: Any = OMITTED) -> tuple[Tensor | None, Tensor | No
     mask, indices = None if mask is OMITTED else mask, None if indices is OMITTED else indices
     if has_none and mask is None and indices is None:
         raise ValueError(
-            "`mask` (or `indices`) is None. An actor passes None for an entry that the tensordict "
-            "lacks: check the name in its `in_keys`. If every action is legal, leave the argument "
-            "out."
+            "`mask` (or `indices`) is None, which is what an actor passes for an entry that the "
+            "tensordict lacks: check the name in its `in_keys`. If every action is legal, leave "
+            "the argument out."
         )
     return mask, indices
 
