@@ -9,4 +9,5 @@ NVEC = (3, 2, 4)
 
 def build(logits, mask=None, uses=None, nvec=NVEC):
     uses = None if uses is None else torch.as_tensor(uses)
-    return MaskedMultiCategorical(logits, nvec=nvec, mask=mask, uses=uses)
+    masking = {} if mask is None else {"mask": mask}
+    return MaskedMultiCategorical(logits, nvec=nvec, uses=uses, **masking)
