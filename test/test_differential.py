@@ -144,6 +144,8 @@ def record(case, legal):
         team = data["next", "agents"].select(*outcome(()))
         data["next"].update(outcome(case.shape) if case.agents else team)
     later = data["next"]
+    for flag in ("done", "terminated") if group and case.agents else ():
+        later["agents", flag] |= later[flag].unsqueeze(-2)  # the episode's end is each agent's
     if "shifted" in case.options:  # which has room for one truncation in a row
         for holder in (later, later[group] if group else later):
             holder["done"] = holder["terminated"].clone()
@@ -169,8 +171,8 @@ def record(case, legal):
 
 def as_ours_gets_it(module, case, data):
     module.fill = case.fill
-    masks = ["valid" if "valid" in data.keys() else "auto"]  # noqa: SIM118
-    module.loss_mask_key = masks + [ALIVE] * (data.get(ALIVE, None) is not None)
+    named = [key for key in ("valid", ALIVE) if data.get(key, None) is not None]
+    module.loss_mask_key = named or "auto"
     for key, x in list(data.items(True, True)):
         if key[0] == "next" and key[-1] in ("done", "terminated", "truncated"):
             data[key] = x.to(case.flag_dtype)

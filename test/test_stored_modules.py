@@ -38,7 +38,7 @@ def stored():
 def test_a_pickled_loss_and_its_estimator(name, stored):
     loss, expected = stored["losses"][name]
     assert_same(results(loss, stored["data"]), expected, tol=1e-6)
-    assert loss.fill == ("copy" if name == "tokens" else "zeros")
+    assert loss.fill == ("copy" if name == "tokens" else None)
     assert_same(results(pickle.loads(pickle.dumps(loss)), stored["data"]), expected, tol=1e-6)
 
 

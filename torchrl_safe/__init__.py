@@ -13,7 +13,7 @@ from .objectives import *  # noqa: F403
 
 __version__ = "0.4.0"
 
-# These wait for their first use: TorchRL imports vLLM for the first three, and loggers for the last.
+# These wait for their first use: for them TorchRL imports vLLM, or its loggers.
 _ON_FIRST_USE = {
     "DAPO": ".objectives.llm._grpo",
     "GRPOLoss": ".objectives.llm._grpo",

@@ -76,6 +76,7 @@ def transitions(name, shape=(2, 4, 3)):
     """Nobody is terminated, so only the masks tell of the deaths."""
     each = continuous.transitions(shape) if name in continuous.NAMES else q_batch(shape)
     each["next", "done"][:] = each["next", "terminated"][:] = False
+    each["next", "reward"][:] = each["next", "reward"][:, :, :1].clone()  # the team's
     alive = (torch.rand(shape[0], shape[1] + 1, 3) < 0.8).cumprod(1).bool()
     alive[..., 0], alive[:, 2:, 1] = True, False
     each["alive"], each["next", "alive"] = alive[:, :-1], alive[:, 1:]

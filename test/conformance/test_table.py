@@ -31,7 +31,6 @@ from support import (
     trained,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*flattens a batch", "error:A term ")
 SIZE = 10
 SHARES = {"7 and 1": (7, 1), "5 and 0": (5, 0)}
 COLUMNS = {}
@@ -88,9 +87,7 @@ def assert_equals_stock(row, data, keep, make=built):
     expected = step(make(row, stock), counted(row, data, keep))
     for fill in row.fills:
         found = step(make(row, fill=fill), spoiled(data, keep), keep)
-        sides = (found, expected)
-        is_whole = fill == "skip" or not row.is_foreign
-        assert_same(*(sides if is_whole else map(trained, sides)), tol=tolerance())
+        assert_same(found, expected, tol=tolerance())
 
 
 def assert_gives_zeros(module, data):
@@ -146,7 +143,7 @@ def more_padding(row, data):
     is_token = "skip" not in row.fills
     data = row.data((20,) if is_token else (3, 20))
     keep = torch.arange(20) < (4 if is_token else torch.tensor([[4], [2], [3]]))
-    for fill in ("skip",) if row.is_foreign else row.fills:
+    for fill in row.fills:
         means = []
         for length in (4, 9, 20):
             part = keep[..., :length]

@@ -222,6 +222,8 @@ def test_a_saved_buffer_keeps_the_steps_that_were_held_back(tmp_path):
         )
 
     data, first, second = steps(20), buffer(), buffer()
+    for flag in ("done", "terminated"):  # the episodes go on across both batches' ends
+        data["next", flag][10 - N : 10] = data["next", flag][20 - N :] = False
     first.extend(data[:10])
     first.dumps(tmp_path)
     second.loads(tmp_path)
@@ -233,6 +235,7 @@ def test_a_saved_buffer_keeps_the_steps_that_were_held_back(tmp_path):
 def test_a_stream_that_has_a_mask_goes_on_across_batches():
     transform, data = safe.MultiStepTransform(N, GAMMA), steps(2, 12)
     data["next", "done"][:, 1] = data["next", "terminated"][:, 1] = False
+    data["next", "done"][0, -N:] = data["next", "terminated"][0, -N:] = False
     data[MASK] = (torch.arange(12) != 7).expand(2, 12)
     outs = [out for part in data.split(2, 1) if (out := transform.inv(part)) is not None]
     for sums, row in zip(torch.cat(outs, 1), data, strict=True):

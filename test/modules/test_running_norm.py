@@ -11,7 +11,7 @@ from builders.batches import q_batch
 from builders.networks import masked_actor, mlp, q_network, reads
 from builders.q_learning import build_dqn
 from support import ACTIONS, FEATURES, FLOATS, NAN, close
-from torchrl_safe import GAE, MaskedRunningNorm
+from torchrl_safe import MaskedRunningNorm
 from torchrl_safe.testing import assert_no_leak
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -108,6 +108,7 @@ def normalised(norm, size, key):
 @pytest.mark.parametrize("copy_in", ["a target network", "an ensemble", "a loss that was cast"])
 def test_a_losss_old_copy_of_the_statistics_is_refused(copy_in):
     norm, data = MaskedRunningNorm(FEATURES).eval(), q_batch()
+    norm.update(torch.randn(4, FEATURES))
     net = normalised(norm, ACTIONS, "action_value")
     if copy_in == "an ensemble":
         loss = safe.DiscreteSACLoss(
@@ -119,8 +120,7 @@ def test_a_losss_old_copy_of_the_statistics_is_refused(copy_in):
     if "cast" in copy_in:
         loss, data = loss.double(), data.apply(lambda x: x.double() if x.is_floating_point() else x)
     assert loss(data).isfinite().all()
-    norm.train()(data["observation"])
-    norm.eval()
+    norm.update(data["observation"])
     with pytest.raises(RuntimeError, match="an old copy of its statistics"):
         loss(data)
 
@@ -140,6 +140,5 @@ def test_a_loss_without_copies_follows_the_statistics():
 
 
 def test_learning_under_vmap_is_refused_with_the_cure():
-    critic = normalised(MaskedRunningNorm(FEATURES), 1, "state_value")
-    with pytest.raises(RuntimeError, match=r"Call its eval.*deactivate_vmap=True"):
-        GAE(gamma=0.9, lmbda=0.9, value_network=critic)(q_batch())
+    with pytest.raises(RuntimeError, match="Call its eval"):
+        torch.vmap(MaskedRunningNorm(FEATURES))(torch.randn(2, 3, FEATURES))

@@ -110,7 +110,7 @@ def test_a_recurrent_network(double_dqn):
     ours, theirs = twins(recurrent)
     data = q_batch((2, 8))
     for step in (data, data["next"]):
-        step["is_init"] = (torch.arange(8) == 0).expand(2, 8).unsqueeze(-1).clone()
+        step["is_init"] = data["next", "done"].roll(1, 1)
         step["recurrent_state"] = torch.zeros(2, 8, 1, 6)
     assert_same(results(ours, data), results(theirs, data))
     assert_same(results(ours, padded(data, [KEEP] * 2)), results(theirs, data[:, :5]))

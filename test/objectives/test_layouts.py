@@ -59,20 +59,12 @@ def test_another_team_of_unlike_members_is_shared(size):
     assert all(member["x"].all() for member in seen.unbind(1))
 
 
-def test_a_guess_keeps_its_numbers_and_warns_once_until_agent_keys_settles_it():
+def test_where_only_a_shape_could_tell_it_asks_for_agent_keys():
     data = team(image=torch.ones(1, 3, 4, 4))
     data["agents"].batch_size = (1,)
-    seen, warned = seen_by_the_critic(data, "image")
-    assert seen.sum((0, 2, 3)).tolist() == [16, 0, 16] and warned == 1
-    seen, warned = seen_by_the_critic(data, "image", agent_keys=["agents"])
-    assert seen.all() and not warned
-
-
-@pytest.mark.parametrize(("home", "expected"), [("agents", [1, 0, 1]), ("world", [1, 1, 1])])
-def test_the_guess_for_a_float_without_features_follows_the_masks_name(home, expected):
-    data = team().set((home, "energy"), torch.ones(1, 3))
-    data["agents"].batch_size = (1,)
-    assert seen_by_the_critic(data, (home, "energy"))[0].tolist() == [expected]
+    with pytest.raises(ValueError, match="Pass `agent_keys`"):
+        seen_by_the_critic(data, "image")
+    assert seen_by_the_critic(data, "image", agent_keys=["agents"])[0].all()
 
 
 def test_agent_keys_may_name_an_entry_outside_the_group():
@@ -216,17 +208,15 @@ def test_the_state_of_a_step_in_which_no_agent_can_act(poison):
 
 @pytest.mark.parametrize("fill", ["zeros", "skip"])
 def test_the_temperatures_term_of_discrete_sac(fill, device):
-    loss = build_sac(safe, target_entropy="auto", fill=fill)
+    loss, log_prob = build_sac(safe, target_entropy="auto", fill=fill), -torch.rand(8)
     whole = batch(loss.actor_network, legal=1)
-    log_prob = loss.actor_loss(whole)[1]["log_prob"]
     close(loss.alpha_loss(log_prob), build_sac(stock, target_entropy="auto").alpha_loss(log_prob))
 
     loss.log_alpha.data.fill_(0.3)
     keep = [True, False] * 4
     for data in (batch(loss.actor_network), padded(whole, keep)):
         log_prob = loss.actor_loss(data)[1]["log_prob"]
-        if device.type == "cpu":  # on CUDA, a failed assertion ends the context
-            with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
-                loss.alpha_loss(log_prob)
+        with pytest.raises(TypeError, match="`alpha_loss` got no `tensordict`"):
+            loss.alpha_loss(log_prob)
         rows = 4 if "collector" in data else 8
         close(loss.alpha_loss(log_prob, data).sum() / rows, loss(data)["loss_alpha"], 1e-12)

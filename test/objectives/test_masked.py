@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import inspect
 import pickle
-import warnings
 from collections import namedtuple
 
 import pytest
@@ -80,7 +79,7 @@ def test_written_entries_and_other_methods_go_back_to_their_rows():
 
 def test_the_class_keeps_its_name_arguments_and_pickles():
     loss = Decorated(2.0, group="agents", anything=3, loss_mask_key="valid")
-    assert (loss.beta, loss.group, loss.config, loss.fill) == (2, "agents", {"anything": 3}, "skip")
+    assert (loss.beta, loss.group, loss.config, loss.fill) == (2, "agents", {"anything": 3}, None)
     assert (Decorated.__name__, Decorated.__doc__) == ("Decorated", "A loss of my own.")
     names = ["beta", "group", "loss_mask_key", "fill", "agent_keys"]
     assert list(inspect.signature(Decorated).parameters) == names
@@ -181,15 +180,11 @@ def test_a_loss_that_reads_the_mask_keeps_the_batchs_shape(fill):
         safe.masked(Causal)(fill=fill)(padded(data, keep))
 
 
-def test_flattening_warns_once_unless_it_was_chosen():
-    data = padded(transitions((3, 4)), torch.ones(3, 4))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for loss in (Decorated(), Decorated(fill="skip")):
-            loss(data)
-            loss(data)
-        Decorated()(data[0])
-    assert ['fill="skip"' in str(each.message) for each in caught] == [True]
+def test_it_asks_before_it_flattens_unless_batch_norm_needs_that():
+    data = padded(transitions((3, 4)), torch.arange(4) < 3 * torch.ones(3, 1))
+    with pytest.raises(ValueError, match='Pass fill="skip"'):
+        Decorated().eval()(data)
+    assert_same(results(Decorated(), data), results(Decorated(fill="skip"), data), tol=0)
 
 
 def test_a_mask_for_each_agent_needs_a_loss_that_reads_it():

@@ -97,10 +97,12 @@ def test_rows_of_padded_episodes(name):
     options = {"estimator": "TDLambda"} if name == "DDPGLoss" else {}
     ours, theirs = pair(name, **options)
     data, keep = transitions((3, 4)), torch.arange(4) < torch.tensor([[4], [1], [3]])
-    with pytest.warns(UserWarning, match="flattens a batch of size") as caught:
-        found = [step(ours, spoiled(data, keep)) for _ in range(2)]
-    assert sum("flattens" in str(each.message) for each in caught) == 1
-    assert_same(at(keep, found[1]), step(theirs, cut(data, keep)), tol=1e-6)
+    if name in ("CrossQLoss", "TD3BCLoss") or not ours._takes_own_means():
+        with pytest.raises(ValueError, match='Pass fill="skip"'):
+            ours(spoiled(data, keep))
+        ours.fill = "skip"
+    found = step(ours, spoiled(data, keep))
+    assert_same(at(keep, found), step(theirs, cut(data, keep)), tol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "fill"), [("SACLoss", "skip"), ("DDPGLoss", "zeros")])

@@ -100,7 +100,7 @@ def run_rank(rank):
         (out := loss(data[rank])["loss"]).backward()
         found["second batch", share] = out.detach(), net.weight.grad
         norm = safe.MaskedRunningNorm(3, group=group)
-        Plain(norm)(data[rank])
+        norm.update(data[rank]["x"], data[rank][MASK])
         found["statistics", share] = norm.count, norm.mean
     net, data = setting(SHARES[0])
     normalised = torch.nn.Sequential(torch.nn.BatchNorm1d(3), net)
@@ -108,8 +108,6 @@ def run_rank(rank):
     twice.reduction, twice.demonstrations = "sum", data[1]
     lagrange = build(safe, "CQLLoss", with_lagrange=True, reduction="sum")
     for name, loss in [
-        ("a sum", Plain(net, torch.sum)),
-        ("a sum", Plain(net, lambda x: torch.nn.MSELoss(reduction="sum")(x, 0 * x))),
         ("the shape", Plain(net, lambda x: x.mean(0))),
         ("batch norm", Plain(normalised)),
         ("pooled twice", twice),

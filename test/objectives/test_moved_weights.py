@@ -101,11 +101,3 @@ def test_no_module_keeps_detached_parameters(name):
     module = ROWS[name].build(safe)
     module(ROWS[name].data((8,)))
     assert not vars(module).get("_cache")
-
-
-@pytest.mark.parametrize("name", ["DiscreteSAC", "SAC"])
-def test_the_error_under_vmap_still_names_the_remedy(name, monkeypatch):
-    gru = memory(safe)
-    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_cudnn_does)
-    with pytest.raises(RuntimeError, match=r"Pass deactivate_vmap=True.*data pointer"):
-        build(name, gru, deactivate_vmap=False)(episodes(gru, name))

@@ -68,6 +68,7 @@ def test_dead_agents_equal_stock_on_the_living(name, is_grouped):
     expected = results(theirs, TensorDict(living, [alive.sum()]))
     if not is_grouped:
         data["agents"].batch_size = data["next", "agents"].batch_size = SHAPE[:2]
+        ours.agent_keys = ["agents"]
     assert_same(results(ours, data), expected, skip=PER_COLUMN)
     assert_no_leak(ours, data, ALIVE)
 
@@ -170,7 +171,7 @@ def test_multi_agent_gae(options):
 )
 def test_an_entry_for_too_few_agents(key, size, message):
     loss, data = build(safe, "ClipPPOLoss", loss_mask_key=ALIVE), team_batch()
-    data["agents"].batch_size = SHAPE[:2]
+    data["agents"].batch_size, loss.agent_keys = SHAPE[:2], ["agents"] if size == 1 else []
     with pytest.raises(ValueError, match=message):
         loss(data.set(key, data[key][..., :size]))
 

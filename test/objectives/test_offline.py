@@ -246,8 +246,9 @@ def test_cloning_without_an_action_mask_is_torchrls(kind):
 @since(14)
 def test_cloning_reads_the_pad_mask():
     loss, data = build(safe, "bc"), transitions("bc")
+    expected = results(loss, data[:5])
     loss.set_keys(pad_mask="is_pad")
-    assert_same(results(loss, data.copy().set("is_pad", ~first_five())), results(loss, data[:5]))
+    assert_same(results(loss, data.copy().set("is_pad", ~first_five())), expected)
 
 
 @pytest.mark.parametrize("name", ["cql", "iql", "c51", pytest.param("bc", marks=since(14))])

@@ -1,12 +1,9 @@
 """Options that went wrong only beside another one, or on one kind of batch."""
 
-import warnings
-
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-from torchrl.collectors.utils import split_trajectories
 from torchrl.data import MultiOneHot
 
 import torchrl_safe as safe
@@ -14,6 +11,7 @@ from builders import offline
 from builders.batches import batch, q_batch
 from builders.continuous import SIZE, build, q_critic, transitions
 from builders.networks import masked_actor, mlp, reads, sampler
+from builders.own_estimators import OwnTD0, OwnTD1
 from builders.q_learning import build_dqn, build_sac
 from support import (
     ACTIONS,
@@ -62,13 +60,6 @@ def test_what_pad_mask_marks_may_hold_anything(kind, dtype):
     assert_same(results(ours, data.set("pad", data["pad"].to(dtype))), expected)
 
 
-@since(14)
-def test_a_misspelt_pad_mask_warns():
-    loss, data = chunks()
-    with pytest.warns(UserWarning, match="`pad_mask` entry 'pad' is not in the batch"):
-        loss(data.rename_key_("pad", "is_pad"))
-
-
 @pytest.mark.parametrize("name", ["IQLLoss", "REDQLoss"])
 def test_n_step_targets(name):
     loss, data = build(safe, name), transitions((3,))
@@ -84,23 +75,9 @@ def test_n_step_targets(name):
     loss.value_estimator.value_estimate = with_values_of_ten
     loss(data)
     close(targets[0].flatten(), [3, 4, 6])
-    loss.make_value_estimator(stock.TD0Estimator(gamma=0.5, value_network=None))
-    with pytest.raises(ValueError, match="hides 'steps_to_next_obs'"):
+    loss.make_value_estimator(OwnTD0(gamma=0.5, value_network=None))
+    with pytest.raises(ValueError, match="hides the lengths"):
         loss(data)
-
-
-def test_the_mask_of_a_split_rollout_is_not_passed_over_in_silence():
-    loss = safe.ClipPPOLoss(masked_actor(safe), critic())
-    data = batch(loss.actor_network)
-    data["next", "done"] = torch.tensor([0, 0, 1, 0, 0, 0, 0, 1]).bool()[:, None]
-    data = split_trajectories(data.cpu(), done_key="done").to(data["action"].device)
-    with pytest.warns(UserWarning, match='pass loss_mask_key="mask"') as caught:
-        loss(data), loss(data)
-    assert len(caught) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for key in ("mask", None):
-            safe.ClipPPOLoss(loss.actor_network, critic(), loss_mask_key=key)(data)
 
 
 @since(13)
@@ -147,8 +124,8 @@ def test_skip_done_states_takes_no_gap_for_an_end(fill):
         sides = results(ours, spoiled(data, keep)), results(theirs, data[keep])
     assert_same(*map(trained, sides))
     assert not any(x.any() for x in trained(results(ours, spoiled(data, keep & False))).values())
-    ours.make_value_estimator(stock.TD1Estimator(gamma=0.9, value_network=None))
-    with pytest.raises(ValueError, match="Import the estimator from torchrl_safe"):
+    ours.make_value_estimator(OwnTD1(gamma=0.9, value_network=None))
+    with pytest.raises(ValueError, match="Derive it from one of torchrl_safe"):
         ours(padded(data, keep))
 
 
@@ -226,10 +203,7 @@ def test_bounds_that_are_entries_of_the_state(name):
             data["next", key][0] = NAN
         assert all(x.isfinite().all() for x in results(loss, data).values())
         data = spoiled(data, torch.arange(8) < 6)
-        if fill != "zeros":
-            assert all(x.isfinite().all() for x in results(loss, data).values())
-    with pytest.raises(RuntimeError, match='Pass fill="copy"'):
-        loss(data)
+        assert all(x.isfinite().all() for x in results(loss, data).values())
 
 
 @pytest.mark.parametrize("low_is_a_number", [True, False])

@@ -218,7 +218,7 @@ class Attending(nn.Linear):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("kind", [OnTheSphere, Attending])
-def test_a_network_that_fails_on_zeros_needs_a_copy(name, kind):
+def test_a_network_that_fails_on_zeros_gets_a_copy_by_default(name, kind):
     def network(size, key):
         return TensorDictModule(kind(FEATURES, size), ["observation", "present"], [key])
 
@@ -228,8 +228,9 @@ def test_a_network_that_fails_on_zeros_needs_a_copy(name, kind):
         step["present"] = (torch.rand(8, FEATURES) < 0.5) | (torch.arange(FEATURES) == 0)
     keep = torch.tensor([False, False, True, True, True, True, True, False])
     if name != "GAE":
+        ours.fill = "zeros"
         assert not all(x.isfinite().all() for x in results(ours, padded(data, keep)).values())
-    ours.fill = "copy"
+    ours.fill = None
     found = outputs(ours, padded(data, keep))
     found = {k: x[keep] if k == "advantage" else x for k, x in found.items()}
     assert_same(found, outputs(theirs, data[keep]))

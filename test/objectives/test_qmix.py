@@ -92,13 +92,13 @@ def test_a_mask_is_not_needed_in_the_next_state():
     close(ours(**flat), theirs(data)["loss"], 1e-9)
 
 
-def test_flags_for_each_agent_are_refused_by_name():
+def test_flags_that_each_agent_has_a_copy_of_are_the_teams():
     loss, data = build(safe, loss_mask_key=ALIVE), team_q_batch()
     data[ALIVE] = data["next", ALIVE] = torch.ones(8, 3, dtype=torch.bool)
+    expected = results(loss, data)
     for flag in ("done", "terminated"):
-        data["next", flag] = torch.zeros(8, 3, 1, dtype=torch.bool)
-    with pytest.raises(ValueError, match="`reward`, `done` and `terminated` must have the shape"):
-        loss(data)
+        data["next", flag] = data["next", flag].unsqueeze(1).expand(8, 3, 1)
+    assert_same(results(loss, data), expected)
 
 
 @pytest.mark.parametrize("action_space", ["categorical", "one-hot"])

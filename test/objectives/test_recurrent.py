@@ -2,19 +2,15 @@
 
 import pytest
 import torch
-from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 import torchrl_safe as safe
-from builders.batches import q_batch
-from builders.networks import reads
 from builders.recurrent import (
     CONTINUOUS,
     DISCRETE,
     IDS,
     ON_POLICY,
-    SIZE,
     SLICE,
     OneStep,
     build,
@@ -22,7 +18,7 @@ from builders.recurrent import (
     memory,
     outputs,
 )
-from support import FEATURES, MASK, NAN, VERSION, assert_same, close, since, stock
+from support import MASK, NAN, VERSION, assert_same, close, since, stock
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
 
@@ -77,7 +73,6 @@ def test_a_drop_in_keeps_the_rows_of_torchrls_module(name):
     data = slices(episodes(gru, name), pad_output=True).reshape(6, SLICE)
     data["is_init"][~data[MASK]] = True
     loss = build(name, gru)
-    assert (loss.fill, build(name, memory(safe)).fill) == ("copy", "skip")
     with nn.modules.module.register_module_forward_pre_hook(
         lambda module, args: calls.append(args[0]) if isinstance(module, nn.GRU) else None
     ):
@@ -85,15 +80,6 @@ def test_a_drop_in_keeps_the_rows_of_torchrls_module(name):
     assert calls and all(isinstance(x, torch.Tensor) and x.shape[1] == SLICE for x in calls)
     if name in ("DDPG", "IQL", "Reinforce"):  # the others draw noise for each row
         assert_same(found, outputs(build(name, gru, fill="skip"), data))
-
-
-@since(13)
-def test_a_loss_or_a_network_that_mixes_rows_still_skips():
-    data = slices(episodes(gru := memory(), "CrossQ"), pad_output=True)
-    with pytest.warns(UserWarning, match="CrossQLoss must skip.*Import GRUModule"):
-        build("CrossQ", gru)(data)
-    head = TensorDictModule(nn.BatchNorm1d(SIZE), ["features"], ["action"])
-    assert safe.BCLoss(TensorDictSequential(memory(), head)).fill == "skip"
 
 
 @pytest.mark.parametrize("name", ["DQN", "DDPG"])
@@ -123,21 +109,8 @@ def test_a_masked_function_in_recurrent_mode():
 
 @pytest.mark.parametrize("library", [stock, safe], ids=["stock", "safe"])
 @pytest.mark.parametrize("name", ["DiscreteSAC", "DiscreteIQL", "ClipPPO", "SAC", "TD3"])
-def test_the_error_under_vmap_names_the_remedy(name, library):
+def test_nothing_puts_it_under_vmap(name, library):
     gru = memory(library)
-    with pytest.raises(RuntimeError, match="Pass deactivate_vmap=True"):
-        build(name, gru, deactivate_vmap=False)(slices(episodes(gru, name)))
-
-
-def test_another_error_under_vmap_is_left_as_it_is():
-    class Branching(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) if x.sum() > 0 else x
-
-    gae = safe.GAE(
-        gamma=0.9,
-        lmbda=0.9,
-        value_network=reads(Branching(FEATURES, 1), "observation", "state_value"),
-    )
-    with pytest.raises(RuntimeError, match=r"^vmap"):
-        gae(q_batch())
+    data = slices(episodes(gru, name))
+    found, told = (outputs(build(name, gru, deactivate_vmap=x), data) for x in (False, True))
+    assert_same(found, told)

@@ -216,8 +216,15 @@ def test_a_module_that_cannot_restart_single_agents_gets_the_teams_flag(other):
         data = data.exclude("recurrent_state", ("next", "recurrent_state"))
     second = central_critic(stock) if other == "TorchRL's" else second
     _, loss = build("QMixer", TensorDictSequential(second, gru))
-    with pytest.warns(UserWarning, match="An agent that comes back"):
-        assert loss(data)["loss"].isfinite()
+    comes_back = data.clone()
+    data[ALIVE] = torch.ones_like(data[ALIVE])
+    data[ALIVE][:, -1, 0] = False
+    assert loss(data)["loss"].isfinite()
+    comes_back[ALIVE][:] = True
+    comes_back[ALIVE][:, :-1, 0] = comes_back["is_init"][:, -1] = False
+    comes_back["next", "done"][:] = comes_back["next", "terminated"][:] = False
+    with pytest.raises(RuntimeError, match="An agent comes back"):
+        loss(comes_back.exclude("collector"))
 
 
 def test_training_sees_what_collection_saw():

@@ -7,6 +7,7 @@ from torch import nn
 
 import torchrl_safe as safe
 from builders.networks import mlp, reads
+from builders.own_estimators import OwnGAE, OwnTD1
 from builders.pipelines import NAMES, OnTheSphere, Pooled, build, transitions
 from support import FEATURES, NAN, assert_same, close, padded, results, since, stock, twins
 
@@ -58,12 +59,20 @@ def test_a_recurrent_state_stops_at_each_seam(name):
         close(found[stretch], loss(data[stretch])[key], 1e-9)
 
 
+def test_a_foreign_estimator_may_not_average_over_the_padding():
+    loss = build(safe, "ClipPPOLoss", lambda size, key: reads(mlp(size), "observation", key))
+    options = {"gamma": 0.9, "lmbda": 0.9, "value_network": loss.critic_network}
+    loss.make_value_estimator(OwnGAE(**options, average_gae=True))
+    with pytest.raises(ValueError, match="`average_gae`"):
+        loss(padded(transitions(), KEEP).exclude("advantage"))
+
+
 def test_a_foreign_estimator_stops_at_each_seam():
     def network(size, key):
         return reads(mlp(size), "observation", key)
 
     loss = build(safe, "DQNLoss", network, reduction="none")
-    loss.make_value_estimator(stock.TD1Estimator(gamma=0.9, value_network=None))
+    loss.make_value_estimator(OwnTD1(gamma=0.9, value_network=None))
     data = padded(transitions((2, 4)), torch.tensor(KEEP).view(2, 4))
     data["next", "done"][:] = data["next", "terminated"][:] = False
     expected, loss.fill = loss(data.copy())["loss"], "skip"

@@ -6,7 +6,6 @@ import functools
 import gc
 import pickle
 import threading
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -91,18 +90,20 @@ def test_a_term_on_what_was_made_from_the_batch(derive, options):
 
 
 @each_way
-@pytest.mark.parametrize("kept", [[], [MASK]], ids=["no mask", "the one that it was handed"])
-def test_a_term_on_a_clone_of_some_entries(kept, options):
-    loss = Mean(lambda self, x: self.mean_loss(x.select("x", *kept).clone()), **options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert loss(rows(**options)) == 2
+def test_a_term_on_a_clone_of_some_entries_and_the_mask(options):
+    loss = Mean(lambda self, x: self.mean_loss(x.select("x", MASK).clone()), **options)
+    assert loss(rows(**options)) == 2
 
 
-def test_a_second_batch_of_the_same_size_without_a_mask_counts_whole_and_warns():
-    loss = Mean(lambda self, _: self.mean_loss(rows((3, 6, 9)).select("x")), fill="zeros")
-    with pytest.warns(UserWarning, match="of its caller's size without the mask"):
-        assert loss(rows()) == 6
+@pytest.mark.parametrize("options", [{"fill": "zeros"}, STATIC], ids=str)
+def test_a_batch_without_a_mask_is_refused_while_its_callers_has_masked_rows(options):
+    with pytest.raises(ValueError, match="got a batch without a mask"):
+        Mean(lambda self, x: self.mean_loss(x.select("x")), **options)(rows(**options))
+
+
+@pytest.mark.parametrize("options", [{}, {"loss_mask_key": "valid"}], ids=str)
+def test_a_selection_of_skipped_rows_needs_no_mask(options):
+    assert Mean(lambda self, x: self.mean_loss(x.select("x")), **options)(rows(**options)) == 2
 
 
 def test_a_term_on_a_clone_whose_handed_mask_was_narrowed():
@@ -124,14 +125,13 @@ class Inner(LossModule):
         return (data["x"] * other["x"]).mean()
 
 
-@pytest.mark.filterwarnings("ignore:.*another term made the call")
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
         (lambda self, x: self.first_loss(x.expand(4, 2)), 8),
         (lambda self, x: self.first_loss(x.reshape(1, 2)), 2),
-        (lambda self, x: self.product_loss(x, x.clone().set("x", x["x"] + 1)), 7),
+        (lambda self, x: self.product_loss(x, x.select("x") + 1), 7),
         (lambda self, x: self.first_loss(x.to_dict()), 4),
         (lambda self, x: torch.vmap(self.first_loss)(x).mean(), 2),
     ],
@@ -162,20 +162,6 @@ def test_a_returned_dataclass_is_not_built_again():
     assert safe.masked(lambda x: Halved(x["x"].mean()))(rows()).loss == 1
 
 
-def test_a_function_that_gets_options_with_each_call_warns_once():
-    function = safe.masked(lambda x: x["x"].mean())
-    with pytest.warns(UserWarning, match="does not read the entry 'mask'") as caught:
-        for _ in range(2):
-            function(rows(loss_mask_key="mask"), fill="skip")
-    assert len(caught) == 1
-
-
-def test_a_second_batch_without_the_named_mask_counts_whole_and_warns():
-    loss = Mean(lambda self, _: self.mean_loss(rows().select("x")[::2]), **STATIC)
-    with pytest.warns(UserWarning, match="without the `loss_mask_key` 'valid'"):
-        assert loss(rows(**STATIC)) == 2
-
-
 @each_way
 def test_a_copy_that_is_made_during_a_call(options):
     copies = []
@@ -184,7 +170,7 @@ def test_a_copy_that_is_made_during_a_call(options):
         self.during = None
         copies.extend([copy.deepcopy(self), pickle.loads(pickle.dumps(self))])
         assert self.loss_mask_key == options.get("loss_mask_key", "auto")
-        assert self.fill == options.get("fill", "skip")
+        assert self.fill == options.get("fill")
         return mean(data)
 
     Mean(during, **options)(rows(**options))
@@ -286,27 +272,9 @@ def test_helpers():
     loss = Mean(**STATIC)
     loss(rows(**STATIC))
     assert loss.total_loss(rows().select("x")) == 1004
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert loss.scaled_loss(torch.tensor(0.5)) == 0.5
-    with pytest.warns(UserWarning, match="takes every position to count.*@unmasked"):
-        assert loss.scaled_loss(torch.ones(3)) == 3
+    assert loss.scaled_loss(torch.ones(3)) == 3
     with pytest.raises(KeyError, match="@unmasked"):
         loss.mean_loss(rows().select("x"))
-
-
-@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # on CUDA it would end the context
-@pytest.mark.parametrize("fill", ["skip", "zeros"])
-def test_the_temperatures_term_goes_by_its_argument_and_not_by_the_last_call(fill):
-    loss, data = build(safe, "SACLoss", fill=fill), transitions()
-    of_padded = loss.actor_loss(padded(data, torch.arange(8) < 5))[1]["log_prob"]
-    of_whole = loss.actor_loss(data)[1]["log_prob"]
-    with pytest.raises(RuntimeError, match="its argument has masked positions"):
-        loss.alpha_loss(of_padded)
-    loss(padded(data, torch.arange(8) < 5))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert loss.alpha_loss(of_whole).shape == (8,)
 
 
 def test_an_estimator_leaves_a_frozen_layer_frozen():
@@ -344,15 +312,15 @@ def test_a_term_on_the_callers_own_batch_leaves_nothing_behind():
 
 
 DERIVED = {
-    "in_keys": lambda loss, data: data.select(*loss.in_keys, strict=False),
-    "a clone of them": lambda loss, data: data.select(*loss.in_keys, strict=False).clone(),
-    "by hand": lambda _, data: data.select("observation", "action", "next"),
+    "in_keys": lambda loss, data: data.select(*loss.in_keys, MASK, strict=False),
+    "a clone of them": lambda loss, data: data.select(*loss.in_keys, MASK, strict=False).clone(),
+    "by hand": lambda _, data: data.select("observation", "action", "next", MASK, strict=False),
 }
 
 
 @pytest.mark.parametrize("derive", DERIVED)
 @pytest.mark.parametrize("fill", ["zeros", "copy", "skip"])
-def test_a_subclass_that_selects_entries_keeps_the_mask(derive, fill):
+def test_a_subclass_that_selects_entries_and_the_mask(derive, fill):
     class Selecting(safe.DDPGLoss):
         def forward(self, tensordict):
             return super().forward(DERIVED[derive](self, tensordict))
@@ -404,9 +372,11 @@ def test_a_mixins_helper_on_a_loss_that_we_compute_is_no_term():
 def test_no_statistic_learns_from_a_batch_with_nothing_valid(kind):
     norm = safe.MaskedRunningNorm(FEATURES)
     critic = reads(mlp(1).insert(0, norm), "observation", "state_value")
+    norm.update(torch.randn(2, FEATURES))
+    critic.module.append(batch_norm := torch.nn.BatchNorm1d(1))
     loss = kind(masked_actor(safe), critic, fill="skip")
     loss(padded(batch(loss.actor_network), [False] * 8))
-    assert norm.count == 0
+    assert norm.count == 2 and not batch_norm.running_mean.any()
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

@@ -10,7 +10,6 @@ from torch import nn
 from torchrl.modules import ProbabilisticActor, QMixer
 
 import torchrl_safe as safe
-from builders.networks import sampler
 from pipelines.games import ACTIONS, FEATURES
 
 with torch.random.fork_rng():

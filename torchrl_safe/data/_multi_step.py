@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -225,9 +224,10 @@ def _links(data: TensorDictBase, options: _Options) -> dict[Key, _Links]:
         own_masks = [key for key, owner in masks.items() if owner in ((), group)]
         own_flags = [key for key, owner in flags.items() if owner in ((), group)]
         keys = SimpleNamespace(done=own_flags[0][1:] if own_flags else "done")
-        batch = replace(Reading.of(data, own_masks, keys, named=named), cooperative=False)
-        goes_on = batch.valid.within(~either(batch.ends, *map(batch.flag, own_flags[1:]))).keep  # type: ignore[operator]
-        assert goes_on is not None
+        batch = Reading.of(data, own_masks, keys, named=named)
+        batch.cooperative = False
+        ends = either(batch.ends if group else batch.team_ends, *map(batch.flag, own_flags[1:]))
+        goes_on = batch.valid.within(~ends).spread_over(data)
         counts = pad_right(batch.valid.spread_over(data), goes_on.ndim)
         return _Links(counts.expand_as(goes_on), goes_on.clone())
 

@@ -23,7 +23,7 @@ from ..masking._inputs import inputs, next_inputs
 from ..masking._memory import is_recurrent
 from ..masking._options import BatchModule
 from ..masking._preparing import with_plain_flags
-from ..masking._reading import SHIFTED, Reading, groups_of
+from ..masking._reading import SHIFTED, Reading, agents_groups, groups_of
 from ..masking._time import previous
 from ..masking._validity import either, fit, pad_right
 from ..networks._calling import Params
@@ -106,7 +106,7 @@ class Estimator(BatchModule):
     def _data_keys(self) -> list[NestedKey]:
         return [*_common_in_keys(self), *_compat.own_mask_keys(self)]
 
-    def _mask_groups(self) -> list[Key]:
+    def _mask_groups(self, data: TensorDictBase) -> list[Key]:
         return list(dict.fromkeys([*groups_of(self.tensor_keys), *self._groups_of_loss]))
 
     def _mask_keys(self, data: TensorDictBase) -> list[Key]:
@@ -135,6 +135,7 @@ class Estimator(BatchModule):
         key, next_key = self.tensor_keys.value, path("next", self.tensor_keys.value)
         if self.value_network is None:
             value, next_value = require(data, key, "value"), require(data, next_key, "value")
+            self._check_no_mask_is_missed(batch, value)
             return batch.valid.clear(value), next_value, batch
 
         given = self._network_inputs(batch, params if target_params is None else target_params)
@@ -147,12 +148,27 @@ class Estimator(BatchModule):
             if self.shifted:
                 self._arrange_slots(given, batch)
             value, next_value, fitted = self._call_network(given, params, target_params)
+        self._check_no_mask_is_missed(batch, value)
         if fitted is not None:
             batch = batch.within(batch.valid.within(fitted.clone()))
             data.set(SHIFTED, fitted)
         value, next_value = batch.valid.clear(value), batch.valid.clear(next_value)
         data.set(key, value).set(next_key, next_value)
         return value, next_value, batch
+
+    def _check_no_mask_is_missed(self, batch: Reading, value: Tensor) -> None:
+        """Values for each agent that lie in no group may be those of a group that has a mask."""
+        data = batch.data
+        if value.ndim <= data.batch_dims + 1 or self._loss_mask_key != "auto":
+            return
+        is_unsettled = not (batch.valid.is_per_agent(data) or self._mask_groups(data))
+        for group in agents_groups(data) if is_unsettled else ():
+            if data.get((*group, "mask")).numel() == value.shape[:-1].numel():
+                raise ValueError(
+                    f"The values have shape {tuple(value.shape)}, as if for the agents of {group}, "
+                    f"but no key names that group. Pass loss_mask_key={(*group, 'mask')} if that "
+                    "says who is alive, or else None."
+                )
 
     def _network_inputs(self, batch: Reading, next_params: Params) -> TensorDictBase:
         """Both states, with the same entries, since TorchRL stacks them."""

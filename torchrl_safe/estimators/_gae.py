@@ -9,8 +9,8 @@ from torchrl.objectives import value as stock
 from .. import _compat
 from ..functional._mask import Dims, Mask, widen
 from ..functional._returns import generalized_advantages
-from ..masking._entries import Key, path, require
-from ..masking._reading import SHIFTED, Reading
+from ..masking._entries import Key, require
+from ..masking._reading import SHIFTED, Reading, agents_groups
 from ..masking._rules import refuse_to_skip
 from ..masking._signatures import drop_in
 from ..masking._validity import pad_right
@@ -77,11 +77,12 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
     The validity mask may have an entry for each agent.
     """
 
-    def _mask_groups(self) -> list[Key]:
-        """Its values are the agents', so the one group that its critic reads is theirs."""
-        read = [path(key) for key in getattr(self.value_network, "in_keys", ())]
-        groups = list(dict.fromkeys(key[:1] for key in read if len(key) > 1))
-        return super()._mask_groups() or (groups if len(groups) == 1 else [])
+    def _mask_groups(self, data: TensorDictBase) -> list[Key]:
+        """Its values are the agents', so if only one group has a mask, that is theirs."""
+        if named := super()._mask_groups(data):
+            return named
+        groups = agents_groups(data)
+        return groups if len(groups) == 1 else []
 
     def _steps(self, batch: Reading, next_value: Tensor, value: Tensor | None = None) -> Steps:
         ndim, dims = next_value.ndim, batch.data.batch_dims
@@ -91,7 +92,8 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
         is_elsewhere = self.agent_dim % ndim != (dims if batch.is_team else ndim - 2)
         if is_elsewhere and (batch.is_team or reward.ndim < ndim):
             raise ValueError(
-                f"A team's reward or return needs the agents right after the batch size, "
+                f"`cooperative` needs the agents right after the batch size, as does a team's "
+                f"reward. That is "
                 f"{list(batch.data.shape)}; found agent_dim={self.agent_dim} for values of shape "
                 f"{tuple(next_value.shape)}."
             )
@@ -103,9 +105,9 @@ class MultiAgentGAE(GAE, _compat.MultiAgentGAE):
 
 def _without_resets(steps: Steps, value: Tensor) -> Steps:
     """The next observation is another episode's, so a truncated step's own value stands in."""
-    batch, key = steps.batch, steps.batch.key("truncated")
-    if (truncated := batch.flag(key)) is None:
-        truncated = require(batch.data, key, "truncated", "`auto_reset_env` reads it.")
+    batch = steps.batch
+    if (truncated := batch.truncated) is None:
+        truncated = require(batch.data, batch.key("truncated"), "truncated", "Add it.")
     own = steps.of_the_team(Mask(pad_right(truncated.clone(), value.ndim)).clear(value))
     going_on = batch.valid.within(~batch.done)
     going_on = going_on.of_steps(batch.data) if steps.is_shared else going_on

@@ -10,7 +10,7 @@ from ..functional._mask import widen
 from ..masking._entries import require
 from ..masking._reading import Reading
 from ..masking._teams import UNEVEN_SUMS, UNLIKE_REWARDS, shared, teams_own
-from ..masking._validity import pad_right, with_ndim
+from ..masking._validity import either, pad_right, with_ndim
 
 
 class Steps(NamedTuple):
@@ -37,7 +37,7 @@ class Steps(NamedTuple):
             widen(require(data, batch.key("reward"), "reward")), next_value, dims
         )
         if batch.lengths is not None:
-            gamma = with_ndim(batch.discount(gamma), next_value.ndim).to(next_value.dtype)
+            gamma = batch.discount(gamma, next_value.ndim).to(next_value.dtype)
         there, has_agents = batch.bootstraps, next_value.ndim > dims + 1
         if not (has_agents and batch.is_team):
             is_shared = not has_agents and batch.is_team
@@ -48,7 +48,7 @@ class Steps(NamedTuple):
         if value is not None and (later := batch.at_following_step) is not None:
             is_back = later & ~batch.valid.spread_over(data)
             next_value = there.keeping(is_back).clear(batch.at_next_state(value), next_value)
-            there = there.keeping(there.keep | pad_right(is_back, there.keep.ndim))  # type: ignore[union-attr,operator]
+            there = there.keeping(either(is_back, there.keep))
         if batch.lengths is not None:
             teams_own(with_ndim(batch.lengths, next_value.ndim).float(), batch, UNEVEN_SUMS)
             gamma = shared(gamma, batch.valid, data) if gamma.shape[dims] > 1 else gamma

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives import value as stock
@@ -37,9 +38,10 @@ class VTrace(Estimator, stock.VTrace):
                 f"found {type(self.actor_network).__name__}."
             )
 
-    def _mask_groups(self) -> list[Key]:
+    def _mask_groups(self, data: TensorDictBase) -> list[Key]:
         actions = [path(key) for key in self.actor_network.dist_sample_keys]
-        return list(dict.fromkeys([*super()._mask_groups(), *[x[:1] for x in actions if x[1:]]]))
+        groups = [key[:1] for key in actions if key[1:]]
+        return list(dict.fromkeys([*super()._mask_groups(data), *groups]))
 
     def _data_keys(self) -> list[NestedKey]:
         actor, log_probs = self.actor_network, listed(self.tensor_keys.sample_log_prob)

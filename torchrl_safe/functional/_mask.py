@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -203,7 +203,7 @@ def mean_in_the_gaps(metric: Tensor, count: Tensor) -> Tensor:
 
 
 def sums_and_counts(
-    terms: dict[str, tuple[Tensor, Mask]], group: Group
+    terms: Mapping[str, tuple[Tensor, Mask]], group: Group
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """Those of several tensors, each under a mask of its own, in one all-reduce."""
     own = []

@@ -24,7 +24,7 @@ from ._entries import leaves
 from ._inputs import Network, layers
 from ._pooling import check_poolable, pooled
 from ._preparing import prepared
-from ._reading import NOTE, SEAMS, VALID, Reading
+from ._reading import NOTE, SKIPPED, VALID, Reading
 from ._rows import Rows
 from ._rules import Owner, Rules, title
 
@@ -174,7 +174,7 @@ def _skips(module: Owner, data: TensorDictBase) -> bool:
     if module.fill in ("zeros", "copy") or not module._mask_keys(data):
         return False
     is_due = module.fill == "skip" or has_batch_norm(module)  # type: ignore[arg-type]
-    return is_due and data.get(SEAMS, None) is None
+    return is_due and data.get(SKIPPED, None) is None
 
 
 def _choose_rows(module: Owner, batch: Reading) -> Rows:
@@ -192,7 +192,7 @@ def _choose_rows(module: Owner, batch: Reading) -> Rows:
     keep = valid.spread_over(data)
     if module._fill_for(batch) != "skip":
         return Rows(data.batch_size, keep)
-    if batch.seams is not None and torch.func.debug_unwrap(keep).all():
+    if data.get(SKIPPED, None) is not None and torch.func.debug_unwrap(keep).all():
         return Rows(data.batch_size, None)  # its caller may have shaped the skipped rows on purpose
     module._check_can_skip(data)
     return Rows.that_count(keep, data.batch_size, batch.time_dim)
@@ -249,7 +249,7 @@ def _results(module: Owner, term: Term, inputs: TensorDictBase, rows: Rows) -> A
 
 def _has_stand_ins(outer: Caller | None, inputs: TensorDictBase) -> bool:
     """Whether `inputs` may have been made from rows that only stand in."""
-    return bool(outer and outer.rows and outer.rows.is_empty and inputs.get(SEAMS, None) is None)
+    return bool(outer and outer.rows and outer.rows.is_empty and inputs.get(SKIPPED, None) is None)
 
 
 def _over_ranks(module: Owner, out: Any, batch: Reading, inputs: TensorDictBase, rows: Rows) -> Any:

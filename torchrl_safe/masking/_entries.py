@@ -107,18 +107,10 @@ def _leaves(node: TensorDictBase, paths: list[Key], above: Key, members: Members
 
 def _is_uniform(stack: LazyStackedTensorDict) -> bool:
     """Whether every entry can be read as one tensor."""
-    layouts = {
-        frozenset(
-            (
-                leaf.key,
-                leaf.members,
-                id(leaf.tensor) if leaf.tensor.is_nested else leaf.tensor.shape,
-            )
-            for leaf in leaves(member)
-        )
-        for member in stack.tensordicts
-    }
-    return len(layouts) < 2
+    each = [leaves(member) for member in stack.tensordicts]
+    if any(leaf.members or leaf.tensor.is_nested for found in each for leaf in found):
+        return False
+    return len({frozenset((leaf.key, leaf.tensor.shape) for leaf in found) for found in each}) < 2
 
 
 def _has_lazy_stack(node: Tensor | TensorDictBase) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -17,7 +18,7 @@ from ._memory import restart, restart_next, runs_along_time
 from ._reading import Reading
 from ._validity import Validity, any_within, fit, pad_right
 
-Network = TensorDictModuleBase
+Network: TypeAlias = TensorDictModuleBase
 
 
 def inputs(batch: Reading, *networks: Network) -> TensorDictBase:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from ..functional._checks import assert_async
@@ -57,7 +57,7 @@ def restart_next(later: TensorDictBase, batch: Reading, networks: Sequence[nn.Mo
         jumps = any_within(changes, batch.data.batch_dims)
     own = batch.flag(("next", "is_init"))
     starts = either(_starts(batch, networks), jumps, own if own is None else batch.valid.clear(own))
-    later.set("is_init", _in_shape(starts, batch.data.get("is_init"), batch))  # type: ignore[arg-type]
+    later.set("is_init", _in_shape(starts, batch.data.get("is_init"), batch))
 
 
 def stored_next(data: TensorDictBase, network: nn.Module) -> TensorDictBase | dict[str, Tensor]:
@@ -73,7 +73,9 @@ def stored_next(data: TensorDictBase, network: nn.Module) -> TensorDictBase | di
 def _starts(batch: Reading, networks: Sequence[nn.Module]) -> Tensor:
     """`[*batch]`, or `[*batch, agents]` if single agents start again."""
     data, valid, time = batch.data, batch.valid, batch.data.batch_dims - 1
-    stored = valid.clear(batch.flag(("is_init",)))  # a copied flag would start each masked step
+    is_init = batch.flag(("is_init",))
+    assert is_init is not None
+    stored = valid.clear(is_init)  # a copied flag would start a sequence at each masked step
     if time < 0:
         return stored
     if batch.time_dim != time:
@@ -82,19 +84,19 @@ def _starts(batch: Reading, networks: Sequence[nn.Module]) -> Tensor:
             f"{batch.time_dim} in a batch of size {list(data.shape)}. Transpose the batch."
         )
     ends = either(batch.team_ends, _are_strangers(batch, networks))
-    starts = either(stored, valid.of_steps(data).clear(previous(ends, time)))  # type: ignore[arg-type]
+    starts = either(stored, valid.of_steps(data).clear(previous(ends, time)))
     modules = _sequence_modules(networks)
     if not valid.is_per_agent(data) or not any(map(_is_ours, modules)):
-        return starts  # type: ignore[return-value]
+        return starts
     comes_back = valid.clear(previous(batch.ends, time))
     if all(_is_ours(x) and not _is_another_teams(x, batch) for x in modules):
-        return either(starts, comes_back)  # type: ignore[return-value]
-    assert_async(~both(comes_back, ~starts), _KEEPS_ITS_STATE)  # type: ignore[operator]
-    return starts  # type: ignore[return-value]
+        return either(starts, comes_back)
+    assert_async(~both(comes_back, ~starts), _KEEPS_ITS_STATE)
+    return starts
 
 
 def _are_strangers(batch: Reading, networks: Sequence[nn.Module]) -> Tensor | None:
-    """A flat batch may be shuffled. A stored next state that is not the following row's shows it."""
+    """In a shuffled batch, the stored next state is not the following row's."""
     data = batch.data
     if data.batch_dims > 1 or batch.is_prepared or batch.lengths is not None:
         return None
@@ -106,13 +108,11 @@ def _are_strangers(batch: Reading, networks: Sequence[nn.Module]) -> Tensor | No
     if not keys:
         return None
     # Along time a module writes zeros for most next states, and those say nothing.
-    is_stored = torch.stack(
-        [
-            any_within(batch.valid.of_steps(data).clear(data.get(("next", *key)).abs() > 0), 1)
-            for key in keys
-        ]
-    )
-    return is_stored.all(0) & ~batch.meets(keys)
+    later = leaves(data.get("next"), keys)[0]
+    is_stored = later.tensor.abs() > 0
+    if batch.valid.keep is not None:
+        is_stored = both(is_stored, batch.valid.keep_for_leaf(later, 1))
+    return any_within(is_stored, 1) & ~batch.meets(keys)
 
 
 def _in_shape(starts: Tensor, stored: Tensor, batch: Reading) -> Tensor:
@@ -120,11 +120,11 @@ def _in_shape(starts: Tensor, stored: Tensor, batch: Reading) -> Tensor:
     return starts if stored.ndim == starts.ndim == batch.data.batch_dims else starts.unsqueeze(-1)
 
 
-def _is_another_teams(module: nn.Module, batch: Reading) -> bool:
+def _is_another_teams(module: TensorDictModuleBase, batch: Reading) -> bool:
     """Whether its input or its states have several rows in a step, none of them an agent's."""
     data, valid = batch.data, batch.valid
-    found = [(x, 1) for x in leaves(data, module.in_keys[:1])]  # type: ignore[index,arg-type]
-    found += [(x, 2) for x in leaves(data, module._state_keys)]  # type: ignore[arg-type]
+    found = [(x, 1) for x in leaves(data, module.in_keys[:1])]
+    found += [(x, 2) for x in leaves(data, module._state_keys)]
     teams = [x for x, own_dims in found if x.tensor.ndim > data.batch_dims + own_dims]
     alive = valid.spread_over(data)
     return bool(teams) and not any(valid.owners.is_per_agent(x, alive) for x in teams)

@@ -11,8 +11,9 @@ from torchrl.objectives import LossModule, ValueEstimators
 
 from ..functional._checks import check_choice
 from ..functional._distributed import Group, SharedGroup
-from ._calls import caller_of, cover, has_batch_norm
+from ._calls import caller_of, cover, has_batch_norm, networks_in
 from ._entries import Key, listed, path, require
+from ._inputs import samplers
 from ._reading import PREPARED, SHIFTED, VALID, MaskKey, Reading, groups_of, mask_keys
 from ._rules import Rules, title
 from ._signatures import refuse_unknown
@@ -140,14 +141,17 @@ class BatchModule(TensorDictModuleBase):
     def _named_mask_keys(self) -> list[NestedKey]:
         return [key for key in listed(self._loss_mask_key) if key != "auto"]
 
-    def _mask_groups(self) -> list[Key]:
+    def _mask_groups(self, data: TensorDictBase) -> list[Key]:
         """The groups whose `"mask"` says who is alive."""
-        return groups_of(getattr(self, "_tensor_keys", None))
+        return groups_of(getattr(self, "tensor_keys", None))
 
     def _mask_keys(self, data: TensorDictBase) -> list[Key]:
         """The validity masks that hold in `data`, and the named ones even if it lacks them."""
-        groups = None if self._mask_rules.has_tokens else self._mask_groups()
+        groups = None if self._mask_rules.has_tokens else self._mask_groups(data)
         keys = mask_keys(data, self._loss_mask_key, groups)
+        usual = [key for key in keys if key[-1] == "mask" and key != VALID]
+        if usual and "auto" in listed(self._loss_mask_key):
+            keys = [key for key in keys if key not in usual or not _is_the_policys(self, key)]
         # What the loss's own estimator has dropped is masked, whatever was named.
         may_drop = getattr(_estimator_of(self), "shifted", False) and SHIFTED not in keys
         return [*keys, SHIFTED] if may_drop and data.get(SHIFTED, None) is not None else keys
@@ -160,8 +164,9 @@ class BatchModule(TensorDictModuleBase):
         if named or listed_keys:
             masks = _those_at_hand(self, data, masks)
         owners = Owners(None if self._agent_keys is None else tuple(listed_keys or ()))
-        start = Validity(None, None, self._ranks and self._ranks.group, "zeros", owners)
-        own = getattr(self, "_tensor_keys", None)
+        group = None if self._ranks is None else self._ranks.group
+        start = Validity(None, None, group, "zeros", owners)
+        own = getattr(self, "tensor_keys", None)
         batch = Reading.of(data, masks, own, named=named, start=start)
         batch.keys = getattr(estimator, "tensor_keys", own)
         batch.cooperative = getattr(estimator, "_cooperative", None)
@@ -213,6 +218,13 @@ def _estimator_of(module: BatchModule) -> Any:
     return getattr(module, "_value_estimator", None) or module
 
 
+def _is_the_policys(module: BatchModule, key: Key) -> bool:
+    """An entry called "mask" that an actor gives to its distribution switches a head off."""
+    actors = [x for x in networks_in(module) if key in map(path, [*x.in_keys, *x.out_keys])]
+    is_argument = any(key in map(path, x.in_keys) for actor in actors for x in samplers(actor))
+    return is_argument and key not in map(path, module._named_mask_keys())
+
+
 def _sums_over_time(estimator: Any) -> bool:
     """Such a one needs its steps in order, so a flat batch that it gets is no shuffled sample."""
     if isinstance(estimator, LossModule):
@@ -228,7 +240,8 @@ def _those_at_hand(module: BatchModule, data: TensorDictBase, masks: list[Key]) 
         return [key for key in masks if data.get(key, None) is not None]
     for key in module._named_mask_keys():
         cure = "Add it, set loss_mask_key to 'auto' or None, or put @unmasked on the method."
-        require(data, key, "loss_mask_key", cure)
+        if isinstance(require(data, key, "loss_mask_key", cure), TensorDictBase):
+            break  # the reader says more: a list may have been meant as one nested key
     for key in module._agent_keys or ():
         if data.get(path("next", key), None) is None:
             require(data, key, "agent_keys", "List only entries that the data has.")

@@ -7,16 +7,15 @@ nothing. So a term may hand it, or anything that it makes from it, to another.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensorclass
 from torch import Tensor
 from torchrl.modules import recurrent_mode
 
 from ._entries import Key, leaves, path, stacked
 from ._inputs import Network, bound_keys, filled, in_keys, next_inputs
 from ._memory import restart, restart_next, runs_along_time
-from ._reading import FOLLOWING, MARKS, NOTE, PREPARED, SEAMS, Reading
+from ._reading import FOLLOWING, MARKS, NOTE, PREPARED, SEAMS, SKIPPED, Reading
 from ._rows import Rows
 from ._rules import Owner
 from ._validity import Validity, any_within, either, fit, pad_right
@@ -33,13 +32,14 @@ def prepared(
     if has_memory:
         restart(data, batch, networks)
     if batch.valid.is_per_agent(data) and batch.at_following_step is not None:
-        data.set(FOLLOWING, batch.at_following_step)
-    if batch.valid.keep is not None and data.batch_dims:
-        data.set(PREPARED, any_within(batch.valid.spread_over(data), data.batch_dims))
-    if rows.seams is not None:
-        batch = _skipped(module, replace(batch, data=data), rows, networks)
-    elif data is not batch.data:
-        batch = replace(batch, data=data)
+        _note(data, FOLLOWING, batch.at_following_step)
+    if batch.valid.keep is not None:
+        _note(data, PREPARED, any_within(batch.valid.spread_over(data), data.batch_dims))
+    batch = batch.on(data)
+    if rows.is_skipped:
+        batch = _skipped(module, batch, rows, networks)
+    elif rows.keep is None:
+        batch = batch.within(batch.valid.keeping(None))
     if rules.is_foreign:
         batch = _made_safe(batch, networks, rules.bootstraps, has_memory, _clamps_indices(module))
     if rules.is_foreign or rows.index is not None:
@@ -62,8 +62,8 @@ def with_plain_flags(data: TensorDictBase, batch: Reading) -> TensorDictBase:
     like = data.get(batch.key("terminated"), data.get(batch.key("done"), None))
     has_left = like is not None and not batch.is_team and batch.staying is not batch.valid
     if like is not None and (has_left or data.get(batch.key("terminated"), None) is None):
-        ended = batch.valid.clear(~batch.bootstraps.keep) if has_left else batch.terminated  # type: ignore[operator]
-        if like.shape[: ended.ndim] != ended.shape:
+        ended = batch.valid.clear(~batch.bootstraps.spread_over(data))
+        if not has_left or like.shape[: ended.ndim] != ended.shape:
             ended = batch.terminated
         data.set(batch.key("terminated"), pad_right(ended, like.ndim).expand_as(like))
     return data
@@ -80,27 +80,33 @@ def mark_ends(data: TensorDictBase, batch: Reading, ends: Tensor | None) -> None
     with_plain_flags(data, batch)
     done = pad_right(batch.done, entry.ndim)
     marks = ~(pad_right(fit(~ends, entry.shape), entry.ndim) | done)
-    data.set(MARKS + "/".join(key), marks).set(key, done | marks)
+    _note(data.set(key, done | marks), MARKS + "/".join(key), marks)
     if (truncated := data.get(batch.key("truncated"), None)) is not None:
         data.set(batch.key("truncated"), truncated | marks)
 
 
 def _skipped(module: Owner, batch: Reading, rows: Rows, networks: Sequence[Network]) -> Reading:
     """The reading of a flat batch of those rows, which notes its seams."""
-    data, masks, seams = batch.data, batch.masks, rows.seams
-    if rows.keep is None:
-        if not module._mask_rules.is_users:  # they are all True now, and would be applied again
-            data = data.exclude(*set(masks).difference(map(path, in_keys(networks))))
-        masks = []
+    data, valid = batch.data, batch.valid
+    if rows.keep is None and not module._mask_rules.is_users:
+        # The masks are all True now, and would only be applied again.
+        data = data.exclude(*set(batch.masks).difference(map(path, in_keys(networks))))
     flat = rows.take(data)
-    flat.set(SEAMS, either(seams, flat.get(SEAMS, None)))
-    start = Validity(None, None, batch.valid.group, batch.valid.fill, batch.valid.owners)
-    if rows.index == ():
-        start.keep, start.fill = rows.keep, "copy"
-        flat.set(PREPARED, seams)
-    found = Reading.of(flat, masks, batch.keys, start=start)
-    found.valid.fill = "copy" if rows.is_empty else "zeros"
-    return replace(found, cooperative=batch.cooperative, is_ordered=batch.is_ordered)
+    fill = "copy" if rows.is_empty else "zeros"
+    found = batch.on(flat, Validity(rows.keep, None, valid.group, fill, valid.owners))
+    found.steps, found.seams = Validity(), flat.get(SEAMS, None)
+    if rows.seams is not None:
+        found.seams = either(rows.seams, found.seams)
+        _note(flat, SEAMS, found.seams)
+    if (is_prepared := flat.get(PREPARED, None)) is not None:
+        _note(flat, SKIPPED, is_prepared)
+    return found
+
+
+def _note(data: TensorDictBase, name: str, value: Tensor) -> None:
+    """A tensorclass has no room for one. Our estimators then go by the marks in its flags."""
+    if not is_tensorclass(data):
+        data.set(name, value)
 
 
 def _made_safe(
@@ -115,8 +121,8 @@ def _made_safe(
         data = filled(data, valid, names, networks).update(starts)
         if valid.fill == "copy":  # a copied row must not come to count, nor to end an episode
             flags = [*batch.masks, *ends, batch.key("truncated")]
-            data = filled(data, replace(valid, fill="zeros"), flags)
-        batch = replace(batch, data=data)
+            data = filled(data, Validity(valid.keep, owners=valid.owners), flags)
+        batch = batch.on(data)
     if any(data.get(key, None) is not None for key in ends):
         with_plain_flags(data, batch)
         if bootstraps:

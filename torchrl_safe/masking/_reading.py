@@ -8,7 +8,7 @@ Each is worked out when it is first asked for, and a rule whose entry is missing
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ from torch.distributions.utils import lazy_property
 from ..functional._checks import assert_async
 from ._entries import Key, Leaf, leaves, listed, path, require
 from ._time import following
-from ._validity import Owners, Validity, any_within, both, either, pad_right
+from ._validity import Owners, Validity, any_within, both, either, pad_right, with_ndim
 
 MaskKey: TypeAlias = NestedKey | list[NestedKey] | None
 
@@ -32,7 +32,8 @@ STEPS, DISCOUNT, OVERLAPS = "steps_to_next_obs", "gamma", "nonterminal"
 # The notes in which a prepared batch says what its preparation would otherwise hide.
 NOTE = "_safe_"
 PREPARED = NOTE + "prepared"  # its masked rows have been replaced
-SEAMS = NOTE + "seams"  # rows were skipped, and these are not followed by their next step
+SKIPPED = NOTE + "skipped"  # it is flat, and has only the steps that count
+SEAMS = NOTE + "seams"  # which rows are then not followed by their next step
 FOLLOWING = NOTE + "following"  # who is there at the following step
 MARKS = NOTE + "marks/"  # before a `done` key: where it was set only to mark a gap
 LOG_PROB = "_log_prob_of_alpha_loss"  # an argument of that term, while it rides in its batch
@@ -121,7 +122,15 @@ class Reading:
 
     def within(self, valid: Validity) -> Reading:
         """The same batch, in which only `valid` counts."""
-        return self if valid is self.valid else replace(self, valid=valid)
+        return self if valid is self.valid else self.on(self.data, valid)
+
+    def on(self, data: TensorDictBase, valid: Validity | None = None) -> Reading:
+        """The reading of a copy of the batch, in which the same counts, or else `valid`."""
+        settings = self.cooperative, self.time, self.is_ordered
+        valid = self.valid if valid is None else valid
+        batch = Reading(data, self.keys, self.masks, valid, self.steps, *settings)
+        batch.seams = self.seams
+        return batch
 
     def entries(self) -> list[NestedKey]:
         """The keys outside "next" that it may read, whether or not the batch has them."""
@@ -151,7 +160,7 @@ class Reading:
         """Whether an outer call has skipped or filled its rows."""
         return self.data.get(PREPARED, None) is not None
 
-    @property
+    @lazy_property
     def seams(self) -> Tensor | None:
         """If rows were skipped, those whose successor is not their next step."""
         return self.data.get(SEAMS, None)
@@ -178,9 +187,13 @@ class Reading:
         """The `terminated` that the keys name, or without one `done & ~truncated`."""
         if (terminated := self.flag(self.key("terminated"))) is not None:
             return terminated
-        truncated = self.flag(self.key("truncated"))
-        truncated = self.flag(("next", "truncated")) if truncated is None else truncated
-        return self.done if truncated is None else both(self.done, ~truncated)
+        return self.done if self.truncated is None else both(self.done, ~self.truncated)
+
+    @lazy_property
+    def truncated(self) -> Tensor | None:
+        """The `truncated` beside that `done`, or else the episode's, if the batch has either."""
+        own = self.flag(self.key("truncated"))
+        return self.flag(("next", "truncated")) if own is None else own
 
     @lazy_property
     def bootstraps(self) -> Validity:
@@ -234,7 +247,7 @@ class Reading:
 
     @lazy_property
     def is_team(self) -> bool:
-        """Whether the agents share one return: as `cooperative` says, or else as the reward does."""
+        """Whether the agents share one return, by `cooperative`, or else by the reward."""
         if self.cooperative is not None:
             return self.cooperative
         dims, agents = self.data.batch_dims, self.valid.keep
@@ -291,14 +304,13 @@ class Reading:
             return None
         return self.valid.clear(self.lengths).reshape(*data.shape, -1).amax(-1).long()
 
-    def discount(self, gamma: Tensor | float) -> Tensor | float:
-        """That of the next state: `gamma` for each step, unless n-step data brought its own."""
-        if (lengths := self.lengths) is None:
-            return gamma
+    def discount(self, gamma: Tensor | float, ndim: int) -> Tensor:
+        """That of n-step data's next state, with `ndim` dimensions: its own, or `gamma` a step."""
         stored, valid = self.data.get(DISCOUNT, None), self.valid
+        assert self.lengths is not None
         if stored is None or stored.shape[: self.data.batch_dims] != self.data.shape:
-            return gamma ** valid.clear(lengths)
-        return valid.clear(stored, 1)
+            return with_ndim(gamma ** valid.clear(self.lengths), ndim)
+        return with_ndim(valid.clear(stored, 1), ndim)
 
     # ---- Where a return ends
 
@@ -306,33 +318,33 @@ class Reading:
     def ends(self) -> Tensor:
         """Where each agent's own return does not go on into the following row."""
         gone = None if self.staying is self.valid else ~self.staying.spread_over(self.data)
-        return either(*self._stops, self.gaps, gone)  # type: ignore[return-value]
+        return either(*self._stops, self.gaps, gone)
 
     @lazy_property
     def team_ends(self) -> Tensor:
         """`[*batch]`: where the return that the agents share does not go on."""
-        return either(self.team_stops, self._edges(self.valid.of_steps(self.data).keep))  # type: ignore[return-value]
+        return either(self.team_stops, self._edges(self.valid.of_steps(self.data).keep))
 
     @lazy_property
     def gaps(self) -> Tensor | None:
         """The masked rows, those just before them, and those after which rows were skipped."""
-        return either(self._edges(self.valid.keep), self.seams)
+        edges = self._edges(self.valid.keep)
+        return self.seams if edges is None else either(edges, self.seams)
 
     @lazy_property
     def team_stops(self) -> Tensor:
         """`[*batch]`: where the episode ends, or the following row is of another."""
-        dims = self.data.batch_dims
-        shared = either(*[x for x in self._stops if x.ndim <= dims], self.seams)
-        if (own := either(*[x for x in self._stops if x.ndim > dims])) is None:
-            return shared  # type: ignore[return-value]
-        goes_on = self.valid.within(~own).keep
-        episode = self.flag(("next", "done"))
-        if self.valid.is_per_agent(self.data):  # the last to go may hand over to one who comes back
-            has_own_end = episode is not None and episode.ndim <= dims
-            alive = self.valid.spread_over(self.data)
-            there = following(alive, self.time_dim) if has_own_end else self.next_mask
-            goes_on = goes_on if there is None else either(goes_on, there & ~alive)
-        return either(shared, ~any_within(goes_on, dims))  # type: ignore[arg-type,return-value]
+        dims, episode = self.data.batch_dims, self.flag(("next", "done"))
+        stops = [x for x in self._stops if x.ndim <= dims]
+        if own := [x for x in self._stops if x.ndim > dims]:
+            goes_on = self.valid.within(~either(*own)).spread_over(self.data)
+            if self.valid.is_per_agent(self.data):  # the last may hand over to one who comes back
+                alive = self.valid.spread_over(self.data)
+                is_told = episode is not None and episode.ndim <= dims
+                there = following(alive, self.time_dim) if is_told else self.next_mask
+                goes_on = either(goes_on, None if there is None else there & ~alive)
+            stops.append(~any_within(goes_on, dims))
+        return either(stops[0], *stops[1:], self.seams)
 
     @lazy_property
     def _stops(self) -> list[Tensor]:
@@ -421,6 +433,12 @@ def groups_of(keys: object, names: Iterable[str] = ("action", "value", "reward")
     return list(dict.fromkeys(key[:depth] for key in nested for depth in range(1, len(key))))
 
 
+def agents_groups(data: TensorDictBase) -> list[Key]:
+    """The nested tensordicts of `data` that have a mask for each of their agents."""
+    names = [name for name in data.keys() if name != "next"]  # noqa: SIM118
+    return [(name,) for name in names if _has_agents_mask(data, (name,))]
+
+
 def _is_split_rollout(data: TensorDictBase) -> bool:
     """An environment's own entry would be under "next" too."""
     mask = data.get("mask", None)
@@ -429,7 +447,7 @@ def _is_split_rollout(data: TensorDictBase) -> bool:
 
 
 def _has_agents_mask(data: TensorDictBase, group: Key) -> bool:
-    """A single agent's `"mask"` may be for its actions, so the group must show that it has agents."""
+    """A single agent's `"mask"` may be for its actions, so the group must show its agents."""
     holder = data.get(group, None)
     mask = holder.get("mask", None) if isinstance(holder, TensorDictBase) else None
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:

@@ -27,7 +27,8 @@ class Rows:
         batch: The batch's size.
         keep: What counts among these rows; None if all of it does.
         index: Their places along each batch dimension.
-        seams: If rows are skipped, those whose successor is not their next step.
+        seams: Those of them whose successor is not their next step.
+        is_skipped: Whether the steps that do not count are left out, even if there are none.
         is_empty: Whether it is known that none counts, so that they only stand in.
     """
 
@@ -35,6 +36,7 @@ class Rows:
     keep: Tensor | None
     index: tuple[Tensor, ...] | None = None
     seams: Tensor | None = None
+    is_skipped: bool = False
     is_empty: bool = False
 
     @staticmethod
@@ -54,24 +56,23 @@ class Rows:
         *others, time = steps.nonzero(as_tuple=True)
         if is_empty := not time.numel():
             *others, time = torch.ones_like(steps).nonzero(as_tuple=True)
-        if batch == time.shape:
-            index, seams = None, torch.zeros_like(steps)
-        else:
+        index = seams = None
+        if batch != time.shape:
             index, seams = (*others[:time_dim], time, *others[time_dim:]), _seams(time, others)
         if not is_empty and keep.ndim == len(batch):
-            return Rows(batch, None, index, seams)
-        return Rows(batch, keep if index is None else keep[index], index, seams, is_empty)
+            return Rows(batch, None, index, seams, True)
+        return Rows(batch, keep if index is None else keep[index], index, seams, True, is_empty)
 
     @staticmethod
     def standing_in(batch: torch.Size, keep: Tensor) -> Rows:
         """Masked rows of zeros for a batch of size 0, on which foreign code would fail."""
         keep = keep.new_zeros(_STAND_INS, *keep.shape[len(batch) :])
-        return Rows(batch, keep, (), keep.new_zeros(_STAND_INS), is_empty=True)
+        return Rows(batch, keep, (), keep.new_zeros(_STAND_INS), True, True)
 
     @property
     def shape(self) -> torch.Size:
         """The batch size that the term sees."""
-        return self.batch if self.index is None or self.seams is None else self.seams.shape
+        return self.batch if self.seams is None else self.seams.shape
 
     def take(self, data: TensorDictBase) -> TensorDictBase:
         """These rows of `data`, in a tensordict of their own."""

@@ -42,14 +42,12 @@ def both(left: Tensor, right: Tensor) -> Tensor:
     return pad_right(left, right.ndim) & pad_right(right, left.ndim)
 
 
-def either(*flags: Tensor | None) -> Tensor | None:
-    """The union of those that are given, lined up from the left; None if none is."""
-    found = None
-    for flag in flags:
-        if flag is not None and found is not None:
-            flag = pad_right(found, flag.ndim) | pad_right(flag, found.ndim)
-        found = found if flag is None else flag
-    return found
+def either(flag: Tensor, *others: Tensor | None) -> Tensor:
+    """`flag | other` for those that are given, lined up from the left."""
+    for other in others:
+        if other is not None:
+            flag = pad_right(flag, other.ndim) | pad_right(other, flag.ndim)
+    return flag
 
 
 def fit(keep: Tensor, shape: Sequence[int]) -> Tensor:
@@ -89,7 +87,7 @@ class Owners(NamedTuple):
                     f"The input {key} has shape {tuple(leaf.tensor.shape)}, and the agents' mask "
                     f"{tuple(keep.shape)}. That does not tell whether it has a part for each agent "
                     "or is shared. Pass `agent_keys`, a list of the entries that have one, or keep "
-                    "those and the mask in a nested tensordict whose batch size includes the agents."
+                    "those and the mask in a group whose batch size includes the agents."
                 )
             return False
         if not _is_under(key, self.listed):
@@ -149,7 +147,7 @@ class Validity(Mask):
         return self.keeping(keep if self.keep is None else both(self.keep, keep))
 
     def within_mask_at(self, keep: Tensor, data: TensorDictBase, key: NestedKey) -> Validity:
-        """`within`, for booleans made from the entry at `key`, whose group says whose others are."""
+        """`within`, for booleans made from the entry at `key`, whose group may list the owners."""
         valid = self.within(keep)
         if keep.ndim > data.batch_dims:
             valid.owners = self.owners.with_mask_at(data, path(key), keep.ndim)
@@ -177,8 +175,9 @@ class Validity(Mask):
 
     def of_steps(self, data: TensorDictBase) -> Validity:
         """The steps in which an agent counts."""
-        is_finer = self.keep is not None and self.keep.ndim > data.batch_dims
-        return self.keeping(any_within(self.keep, data.batch_dims)) if is_finer else self  # type: ignore[arg-type]
+        if self.keep is None or self.keep.ndim <= data.batch_dims:
+            return self
+        return self.keeping(any_within(self.keep, data.batch_dims))
 
     def spread_over(self, data: TensorDictBase) -> Tensor:
         """The booleans, with an entry for each step at least, even if nothing is masked."""

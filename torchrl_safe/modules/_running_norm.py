@@ -16,8 +16,8 @@ from ..functional._mask import Mask, as_bool, divide_or_zero, widen
 from ..masking._calls import is_in_a_call
 
 _NO_DATA = (
-    "MaskedRunningNorm has seen no row, and a loss or an estimator teaches it nothing. Collect with "
-    "it in training mode, or call its update(x, mask) first."
+    "MaskedRunningNorm has seen no row, and a loss or an estimator teaches it nothing. Collect "
+    "with it in training mode, or call its update(x, mask) first."
 )
 _STALE = (
     "MaskedRunningNorm was given an old copy of its statistics. TorchRL never updates those of a "

@@ -45,12 +45,12 @@ class Head:
         if isinstance(base := _unwrapped(dist), MaskedDistribution):
             dist, self.switch, self.acting = base.base_dist, base, valid.within(~base.empty)
         self.is_masked = isinstance(base := _unwrapped(dist), _DISCRETE)
+        self.dist: Any = dist
         if self.is_masked:
             is_ours = isinstance(base, MaskedCategorical | MaskedMultiCategorical | MaskedSubset)
-            dist = base if is_ours else as_masked(base)
-            self.acting = self.acting.within(~dist.empty)
-        self.dist: Any = dist
-        self.joint_dims = len(dist.batch_shape) - own_dims
+            self.dist = base if is_ours else as_masked(base)
+            self.acting = self.acting.within(~self.dist.empty)
+        self.joint_dims = len(self.dist.batch_shape) - own_dims
         self.may_rest = self.is_masked or self.switch is not None
 
     def log_prob(self, action: Tensor) -> Tensor:

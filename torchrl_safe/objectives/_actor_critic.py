@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution
 
 from .. import _compat
@@ -20,6 +20,14 @@ from ..masking._reading import Reading
 from ..masking._validity import Validity
 from ..networks._calling import Params, action_mask_keys, distribution, holding
 from ._objective import Objective, for_a_stranger
+
+
+class _ValueNorm(Protocol):
+    """TorchRL's running statistics of the value targets."""
+
+    shape: tuple[int, ...]
+
+    def update(self, target: Tensor) -> None: ...
 
 
 class ActorCritic(Objective):
@@ -103,7 +111,7 @@ class ActorCritic(Objective):
         }
 
 
-def _update_norm(norm: nn.Module, target: Tensor, valid: Validity) -> None:
+def _update_norm(norm: _ValueNorm, target: Tensor, valid: Validity) -> None:
     """A `ValueNorm` takes no mask, so this one place indexes, and waits for the device."""
     keep = valid.keep_for(target)
     if keep is None and valid.group is None:

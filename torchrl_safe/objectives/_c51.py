@@ -72,13 +72,15 @@ class DistributionalDQNLoss(Objective, objectives.DistributionalDQNLoss):
                 f"`reward` must have one entry for each action taken, {(*probs.shape[:-1], 1)}, "
                 f"or for each step; found {tuple(reward.shape)}."
             )
-        reward, discount = with_ndim(reward, probs.ndim), batch.discount(self.gamma)
-        discount = discount if batch.lengths is None else with_ndim(discount, probs.ndim)
+        reward = with_ndim(reward, probs.ndim)
+        discount = self.gamma if batch.lengths is None else batch.discount(self.gamma, probs.ndim)
         # Where nothing follows, every atom lands on the reward, whatever its probability.
         going_on = able = batch.bootstraps.within(after.acting.keep)
         if batch.is_team:
             reward, probs = teams_own(reward, batch, UNLIKE_REWARDS), shared(probs, able, data)
-            going_on = able.of_steps(data).within(batch.bootstraps.clear(able.keep, True))
+            going_on = able.of_steps(data).within(
+                batch.bootstraps.clear(able.spread_over(data), True)
+            )
         values = acting.clear(widen(reward).expand_as(probs)) + going_on.clear(
             discount * support.expand_as(probs)
         )

@@ -163,7 +163,7 @@ class REDQLoss(TorchRLLoss, objectives.REDQLoss):
 class _DeterministicActor(TorchRLLoss):
     """Trains its actor through the critic, by the gradient of the action that it chooses."""
 
-    _next_actor = "target_actor_network_params"
+    _next_actor: str | None = "target_actor_network_params"
 
     def _hand_over_mask(self, batch: Reading, is_empty: bool) -> None:
         for sampler in samplers(self.actor_network):
@@ -175,9 +175,9 @@ class _DeterministicActor(TorchRLLoss):
                 and not (is_drawn and kind.has_rsample)
             ):
                 raise TypeError(
-                    f"`actor_network` ends in a {kind.__name__}, whose best action has no gradient, "
-                    f"so {type(self).__name__} would never train it. For discrete actions, use "
-                    "DiscreteSACLoss, DQNLoss or a PPO loss."
+                    f"`actor_network` ends in a {kind.__name__}, whose best action has no "
+                    f"gradient, so {type(self).__name__} would never train it. For discrete "
+                    "actions, use DiscreteSACLoss, DQNLoss or a PPO loss."
                 )
         super()._hand_over_mask(batch, is_empty)
 

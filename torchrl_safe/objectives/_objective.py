@@ -23,7 +23,7 @@ from ..masking._inputs import filled
 from ..masking._memory import is_recurrent
 from ..masking._options import BatchModule
 from ..masking._preparing import mark_ends
-from ..masking._reading import Reading
+from ..masking._reading import Reading, groups_of
 from ..masking._rules import refuse_to_skip
 from ..masking._validity import Validity
 
@@ -41,7 +41,8 @@ class Objective(BatchModule):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _compat.inherit_annotations(cls)
-        _stop_caching(cls)
+        if cls._mask_rules.is_foreign:
+            _stop_caching(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -142,7 +143,7 @@ def for_a_stranger(estimator: ValueEstimatorBase, batch: Reading) -> TensorDictB
 def brief(estimator: object, loss: Objective, options: Iterable[str] = _BRIEFING) -> None:
     """Have an estimator of ours mask as `loss` does."""
     if isinstance(estimator, Estimator):
-        estimator._groups_of_loss = tuple(loss._mask_groups())
+        estimator._groups_of_loss = tuple(groups_of(loss.tensor_keys))
         for option in options:
             setattr(estimator, option, getattr(loss, option))
 

@@ -1,4 +1,4 @@
-"""The base of the drop-ins that run TorchRL's code: handing it the mask in the form that it reads."""
+"""The base of the drop-ins that run TorchRL's code, and hand it the mask as it reads one."""
 
 from __future__ import annotations
 
@@ -62,14 +62,13 @@ class TorchRLLoss(ForeignLoss):
             like = like if like.ndim >= valid.keep.ndim else valid.keep.to(like.dtype)
             stored = priority_weight(self, data)
             weight = valid.clear(torch.ones_like(like) if stored is None else stored)
-            data.set(
-                _MASK_AS_WEIGHTS, Mask(valid.keep.any()).clear(weight, 1)
-            )  # it divides by their sum
+            # TorchRL divides by their sum.
+            data.set(_MASK_AS_WEIGHTS, Mask(valid.keep.any()).clear(weight, 1))
         if self._selects_for_estimator:
             self._carry_to_estimator(batch)
 
     def _complete_next_states(self, batch: Reading) -> None:
-        """Unroll the actor where no state was stored. An ensemble would need one for each critic."""
+        """Unroll the actor where no state was stored. Each critic would need its own."""
         if missing := missing_states(batch, self.qvalue_network):
             raise KeyError(
                 f"{type(self).__name__} starts its recurrent critics' targets from the states "
@@ -88,8 +87,8 @@ class TorchRLLoss(ForeignLoss):
             data.set(CARRIED, data.select(*batch.entries(), *states, strict=False).copy())
         elif batch.lengths is not None:
             raise ValueError(
-                f"{type(self).__name__} hides the lengths of n-step data from its `value_estimator`, "
-                f"a {type(self.value_estimator).__name__}. Derive that from one of torchrl_safe's."
+                f"{type(self).__name__} hides the lengths of n-step data from its estimator, a "
+                f"{type(self.value_estimator).__name__}. Derive that from one of torchrl_safe's."
             )
 
     def _loss_mask_keys(self) -> tuple[NestedKey, ...]:
