@@ -25,7 +25,7 @@ def build(name, trunk, **options):
     """The policy, and its loss."""
     torch.manual_seed(1)
     action, value = ("agents", "action"), ("agents", "action_value")
-    options |= {"loss_mask_key": ["auto", ALIVE]}
+    options |= {"loss_mask_key": ALIVE}
     if name == "QMixer":
         policy = q_network(on(trunk, ACTIONS, value), group=("agents",))
         inputs, mix = (
@@ -37,7 +37,7 @@ def build(name, trunk, **options):
         return policy, with_moved_targets(loss)
     policy = masked_actor(safe, group=("agents",), module=on(trunk, ACTIONS, ("agents", "logits")))
     if name == "DiscreteSAC":
-        options |= {"action_space": "categorical", "num_actions": ACTIONS, "deactivate_vmap": True}
+        options |= {"action_space": "categorical", "num_actions": ACTIONS}
         loss = safe.DiscreteSACLoss(policy, on(trunk, ACTIONS, value), **options)
         ends = {key: ("agents", key) for key in ("reward", "done", "terminated")}
         loss.set_keys(action=action, action_value=value, **ends)
@@ -45,5 +45,5 @@ def build(name, trunk, **options):
         return policy, loss
     loss = getattr(safe, f"{name}Loss")(policy, on(trunk, 1, "state_value"), **options)
     loss.set_keys(action=action, sample_log_prob=("agents", "action_log_prob"))
-    loss.make_value_estimator(gamma=0.9, lmbda=0.8, deactivate_vmap=True)
+    loss.make_value_estimator(gamma=0.9, lmbda=0.8)
     return policy, loss

@@ -26,7 +26,7 @@ class Row:
     data: Callable  # (shape)
     fills: tuple = EVERY
     since: int = 11
-    is_foreign: bool = False  # then, under a static fill, some metrics see the filled rows
+    is_foreign: bool = False  # it runs TorchRL's code
     has_returns: bool = False
     no_stock: str = ""  # why it is compared with itself on the valid rows
     pooled: dict = field(default_factory=dict)  # the options under which the ranks matter

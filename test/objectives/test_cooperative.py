@@ -317,7 +317,7 @@ def test_a_recurrent_critic_reads_nothing_of_one_who_has_just_died(mask):
         default_recurrent_mode=True,
     )
     critic = TensorDictSequential(gru, reads(Central(1), features, "state_value"))
-    gae = estimator("GAE", value_network=critic, loss_mask_key=mask, deactivate_vmap=True)
+    gae = estimator("GAE", value_network=critic, loss_mask_key=mask)
     gae.set_keys(**{key: ("agents", key) for key in ("reward", "done", "terminated")})
     data = transitions("GAE")
     for step in (data, data["next"]):

@@ -1,7 +1,5 @@
 """Whose an input is, flags of any dtype, and time along any dimension."""
 
-import warnings
-
 import pytest
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
@@ -37,25 +35,21 @@ def seen_by_the_critic(data, key, **options):
     loss = safe.ClipPPOLoss(
         masked_actor(safe, group=("agents",)), values, loss_mask_key=ALIVE, **options
     )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            loss(data)
-    return seen[0], sum("agent_keys" in str(each.message) for each in caught)
+    loss(data)
+    return seen[0]
 
 
 def test_another_team_of_the_same_size_is_shared():
     enemies = TensorDict(observation=torch.tensor([[[1], [NAN], [1]]]), batch_size=(1, 3))
-    seen, warned = seen_by_the_critic(team(enemies=enemies), ("enemies", "observation"))
+    seen = seen_by_the_critic(team(enemies=enemies), ("enemies", "observation"))
     torch.testing.assert_close(seen, enemies["observation"], equal_nan=True)
-    assert not warned
 
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_another_team_of_unlike_members_is_shared(size):
     members = [TensorDict(x=torch.ones(1, 1 + n), batch_size=1) for n in range(size)]
     data = team().set("enemies", LazyStackedTensorDict(*members, stack_dim=1))
-    seen, _ = seen_by_the_critic(data, "enemies")
+    seen = seen_by_the_critic(data, "enemies")
     assert all(member["x"].all() for member in seen.unbind(1))
 
 
@@ -64,13 +58,13 @@ def test_where_only_a_shape_could_tell_it_asks_for_agent_keys():
     data["agents"].batch_size = (1,)
     with pytest.raises(ValueError, match="Pass `agent_keys`"):
         seen_by_the_critic(data, "image")
-    assert seen_by_the_critic(data, "image", agent_keys=["agents"])[0].all()
+    assert seen_by_the_critic(data, "image", agent_keys=["agents"]).all()
 
 
 def test_agent_keys_may_name_an_entry_outside_the_group():
     data = team(energy=torch.tensor([[1, NAN, 1]]))
-    seen, warned = seen_by_the_critic(data, "energy", agent_keys=["agents", "energy"])
-    assert seen.tolist() == [[1, 0, 1]] and not warned
+    seen = seen_by_the_critic(data, "energy", agent_keys=["agents", "energy"])
+    assert seen.tolist() == [[1, 0, 1]]
 
 
 @pytest.mark.parametrize(

@@ -97,10 +97,10 @@ def test_rows_of_padded_episodes(name):
     options = {"estimator": "TDLambda"} if name == "DDPGLoss" else {}
     ours, theirs = pair(name, **options)
     data, keep = transitions((3, 4)), torch.arange(4) < torch.tensor([[4], [1], [3]])
-    if name in ("CrossQLoss", "TD3BCLoss") or not ours._takes_own_means():
+    if name == "TD3BCLoss":
         with pytest.raises(ValueError, match='Pass fill="skip"'):
             ours(spoiled(data, keep))
-        ours.fill = "skip"
+    ours.fill = "skip"  # which draws TorchRL's noise
     found = step(ours, spoiled(data, keep))
     assert_same(at(keep, found), step(theirs, cut(data, keep)), tol=1e-6)
 
@@ -211,9 +211,8 @@ def test_the_temperatures_term_needs_the_batch_once_rows_are_masked(fill, keep, 
     log_prob = ours.actor_loss(data)[1]["log_prob"]
     close(ours.alpha_loss(log_prob), theirs.alpha_loss(log_prob))
     log_prob = ours.actor_loss(data := padded(data, keep))[1]["log_prob"]
-    if device.type == "cpu":  # on CUDA, a failed assertion ends the context
-        with pytest.raises(RuntimeError, match="`alpha_loss` got no tensordict"):
-            ours.alpha_loss(log_prob)
+    with pytest.raises(TypeError, match="`alpha_loss` got no `tensordict`"):
+        ours.alpha_loss(log_prob)
     close(ours.alpha_loss(log_prob, data), theirs.alpha_loss(log_prob) * keep)
 
 

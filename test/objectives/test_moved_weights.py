@@ -72,7 +72,7 @@ def actor_and_critic(kind, is_shared, **options):
     logits = TensorDictSequential(first, reads(nn.Linear(SIZE, ACTIONS), "features", "logits"))
     critic = TensorDictSequential(second, reads(nn.Linear(SIZE, 1), "features", "state_value"))
     loss = kind(masked_actor(safe, module=logits), critic, **options)
-    loss.make_value_estimator(gamma=0.9, deactivate_vmap=True)
+    loss.make_value_estimator(gamma=0.9)
     return loss
 
 

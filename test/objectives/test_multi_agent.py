@@ -86,7 +86,7 @@ def test_a_global_state_as_long_as_the_team_is_not_cleared_by_agent(is_grouped):
     data = team_batch().update(estimates(SHAPE)).set("state", torch.randn(SHAPE))
     data[ALIVE][0, 0] = False
     if not is_grouped:
-        data["agents"].batch_size = SHAPE[:2]
+        data["agents"].batch_size, loss.agent_keys = SHAPE[:2], ["agents"]
     loss(data)
     close(seen[0], data["state"] * data[ALIVE].any(-1, keepdim=True), 0)
 
@@ -156,7 +156,7 @@ def test_multi_agent_gae(options):
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
     keep = (torch.arange(5) < 3).expand(2, 5)
     close(ours(padded(data, keep))["advantage"][:, :3], theirs(data[:, :3].clone())["advantage"])
-    ours.loss_mask_key = ALIVE
+    ours.loss_mask_key, ours.cooperative = ALIVE, False  # as TorchRL's cuts each return
     theirs.set_keys(valid=ALIVE)
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
     assert_no_leak(ours, data, ALIVE)

@@ -216,15 +216,13 @@ def test_a_module_that_cannot_restart_single_agents_gets_the_teams_flag(other):
         data = data.exclude("recurrent_state", ("next", "recurrent_state"))
     second = central_critic(stock) if other == "TorchRL's" else second
     _, loss = build("QMixer", TensorDictSequential(second, gru))
-    comes_back = data.clone()
-    data[ALIVE] = torch.ones_like(data[ALIVE])
-    data[ALIVE][:, -1, 0] = False
+    data = data.exclude(("next", ALIVE), ("next", "agents", "done"), "collector")
+    data["next", "done"][:] = data["is_init"][:, 1:] = False
+    data[ALIVE][:], data[ALIVE][:, -1, 0] = True, False
     assert loss(data)["loss"].isfinite()
-    comes_back[ALIVE][:] = True
-    comes_back[ALIVE][:, :-1, 0] = comes_back["is_init"][:, -1] = False
-    comes_back["next", "done"][:] = comes_back["next", "terminated"][:] = False
+    data[ALIVE][:, -1, 0], data[ALIVE][:, -2, 0] = True, False
     with pytest.raises(RuntimeError, match="An agent comes back"):
-        loss(comes_back.exclude("collector"))
+        loss(data)
 
 
 def test_training_sees_what_collection_saw():

@@ -143,7 +143,7 @@ class BatchModule(TensorDictModuleBase):
 
     def _mask_groups(self, data: TensorDictBase) -> list[Key]:
         """The groups whose `"mask"` says who is alive."""
-        return groups_of(getattr(self, "tensor_keys", None))
+        return groups_of(self.tensor_keys)
 
     def _mask_keys(self, data: TensorDictBase) -> list[Key]:
         """The validity masks that hold in `data`, and the named ones even if it lacks them."""
@@ -166,9 +166,8 @@ class BatchModule(TensorDictModuleBase):
         owners = Owners(None if self._agent_keys is None else tuple(listed_keys or ()))
         group = None if self._ranks is None else self._ranks.group
         start = Validity(None, None, group, "zeros", owners)
-        own = getattr(self, "tensor_keys", None)
-        batch = Reading.of(data, masks, own, named=named, start=start)
-        batch.keys = getattr(estimator, "tensor_keys", own)
+        batch = Reading.of(data, masks, self.tensor_keys, named=named, start=start)
+        batch.keys = estimator.tensor_keys
         batch.cooperative = getattr(estimator, "_cooperative", None)
         batch.time = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
         batch.is_ordered = _sums_over_time(estimator)
