@@ -84,6 +84,9 @@ HALVES = {
 }
 
 
+IN_TURNS = ("tic-tac-toe", "Leduc", "Go", "connect four", "Texas hold'em", "Hanabi")
+
+
 def play(env: envs.EnvBase, state: TensorDictBase) -> TensorDictBase:
     """Random actions, and legal ones where there is a mask."""
     state = env.rand_action(state)
