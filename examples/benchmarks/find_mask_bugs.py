@@ -101,16 +101,22 @@ def measure(half: str, cache: Path) -> None:
 def walk(steps: int, pictures: bool) -> TensorDictBase:
     """A random walk through 500 states, each with a mask, and a number or a picture."""
     states, legal = torch.randint(500, (steps + 1,)), torch.rand(500, 6) < 0.5
-    seen = torch.randint(256, (500, 3, 84, 84), dtype=torch.uint8) if pictures else torch.arange(500)
+    seen = (
+        torch.randint(256, (500, 3, 84, 84), dtype=torch.uint8) if pictures else torch.arange(500)
+    )
     done = torch.rand(steps, 1) < 0.02
-    now, later = ({"observation": seen[x], "action_mask": legal[x]} for x in (states[:-1], states[1:]))
+    now, later = (
+        {"observation": seen[x], "action_mask": legal[x]} for x in (states[:-1], states[1:])
+    )
     later |= {"reward": torch.rand(steps, 1), "done": done, "terminated": done.clone()}
     action = (torch.rand(steps, 6) + now["action_mask"]).argmax(-1)
     return TensorDict(now | {"action": action, "next": later}, steps)
 
 
 def measure_size() -> None:
-    print(f"\n| Batch | Its size | Peak above it | CPU time, on {hardware('cpu')} |\n|---|---|---|---|")
+    print(
+        f"\n| Batch | Its size | Peak above it | CPU time, on {hardware('cpu')} |\n|---|---|---|---|"
+    )
     for steps, unit in ((250_000, "steps"), (10**6, "steps"), (2500, "images"), (10**4, "images")):
         work = partial(check_masks, batch := walk(steps, unit == "images"))
         peak, start = peak_bytes(work, "cpu"), time.process_time()

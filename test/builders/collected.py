@@ -116,19 +116,21 @@ def first_player(seed=0):
 
 
 @functools.cache
-def zombies(seed=0):
-    """Two of the four agents back off the field, and die."""
+def zombies(seed=0, as_collected=False, done_on_any=False):
+    """Two of the four agents back off the field, and die. A collector's ids then fall apart."""
     game = knights_archers_zombies.parallel_env(
         max_cycles=14, max_zombies=1, max_arrows=1, line_death=True
     )
-    env = wrapped(game, done_on_any=False, group_map=MarlGroupMapType.ALL_IN_ONE_GROUP)
+    env = wrapped(game, done_on_any=done_on_any, group_map=MarlGroupMapType.ALL_IN_ONE_GROUP)
 
     def reckless(state):
         action = torch.randint(2, 6, (4,))
         action[::2] = 1
         return state.set(("agents", "action"), action)
 
-    return collect(env, reckless, 140, seed)
+    batch = collect(env, reckless, 140, seed)
+    ends = batch["next", "done"].flatten()
+    return batch if as_collected else batch.set(TRAJECTORY, ends.cumsum(0) - ends.long())
 
 
 class Doors(ParallelEnv):
@@ -193,6 +195,12 @@ def padded(rollout):
     return split_trajectories(rollout.clone(), prefix="collector")
 
 
+def joined(rollout, size):
+    """Slices of five steps, with nothing to tell one from the next."""
+    steps = rollout.flatten().exclude(TRAJECTORY)
+    return torch.cat([steps[at : at + 5] for at in torch.randint(len(steps), (1 + size // 5,))])
+
+
 def sample(rollout, size, kind=RandomSampler, **options):
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(rollout.numel()), sampler=kind(**options), batch_size=size
@@ -235,9 +243,3 @@ def dqn(library=safe, group=(), mask="action_mask", gamma=None, **options):
     if gamma:
         loss.make_value_estimator(gamma=gamma)
     return loss
-
-
-def c51(gamma):
-    options = {"action_space": "categorical", "action_mask_key": "action_mask"}
-    network = safe.DistributionalQValueActor(nn.Linear(1, 1), torch.arange(3.0), **options)
-    return safe.DistributionalDQNLoss(network, gamma=gamma)

@@ -4,17 +4,16 @@ import re
 
 import pytest
 import torch
-from torchrl.collectors.utils import split_trajectories
-from torchrl.data import MultiStep
 
 import torchrl_safe as safe
 from builders.collected import (
     ALIVE,
+    TRAJECTORY,
     board_game,
-    c51,
     doors,
     dqn,
     foraging,
+    joined,
     padded,
     ppo,
     sample,
@@ -24,10 +23,11 @@ from builders.collected import (
     zombies,
 )
 from support import MASK, NAN, stock
+from torchrl_safe.envs import GymBatch
 from torchrl_safe.testing import check_masks
 
 LEGAL, AGENTS = "action_mask", ("agents",)
-NEXT_LEGAL, TEAM_LEGAL = ("next", LEGAL), ("agents", LEGAL)
+NEXT_LEGAL, TEAM_LEGAL, NEXT_DONE = ("next", LEGAL), ("agents", LEGAL), ("next", "done")
 
 
 def changed(batch, key, change):
@@ -73,18 +73,9 @@ def inverse_of_done(batch):
     return batch.clone().set(MASK, ~batch["next", "done"][..., 0])
 
 
-def team_reward(batch):
-    return batch.clone().set(("next", "reward"), torch.rand(*batch.shape, 1))
-
-
 def equal_rewards(batch):
     shared = torch.rand(*batch.shape, 1, 1).expand_as(batch["next", "agents", "reward"])
     return batch.clone().set(("next", "agents", "reward"), shared)
-
-
-def padded_with_ones(rollout):
-    batch = padded(rollout)
-    return batch.set(ALIVE, batch[ALIVE] | ~batch[MASK][..., None])
 
 
 def blank_dead(rollout):
@@ -133,12 +124,12 @@ BUGS = {
     "action mask stored a step early": (
         lambda s: (copied(taxi(s), LEGAL, NEXT_LEGAL), ppo()),
         LEGAL,
-        "previous step's mask, so the masks are a step off",
+        "a step off, as the mask from after the move",
     ),
     "action mask stored a step late": (
         lambda s: (changed(taxi(s), LEGAL, lambda x: x.roll(1, 0)), dqn()),
         LEGAL,
-        "following step's mask, so the masks are a step off",
+        "a step off, for the following",
     ),
     "random warm-up frames": (
         lambda s: (taxi(s, frames=50, init_random_frames=50), dqn()),
@@ -155,7 +146,6 @@ BUGS = {
         LEGAL,
         "action_mask_key",
     ),
-    "a misspelt action mask": (lambda s: (taxi(s), dqn(mask="legal")), LEGAL, "does not read it"),
     "next mask copied": (
         lambda s: (copied(taxi(s), NEXT_LEGAL, LEGAL), dqn()),
         NEXT_LEGAL,
@@ -177,17 +167,12 @@ BUGS = {
     "PettingZoo's mask after a truncation": (
         lambda s: (doors(s), None),
         ("next", "agent", LEGAL),
-        "PettingZoo wrapper.*multi-agent.md",
-    ),
-    "padding mask under another key": (
-        lambda s: (split_trajectories(taxi(s).exclude("collector")), ppo()),
-        "mask",
-        "does not read it.*loss_mask_key='mask'",
+        "PettingZoo wrapper.*PettingZooBatch",
     ),
     "padding mask under a name that could mean either": (
         lambda s: (padded(taxi(s)).rename_key_(MASK, "padding_mask"), ppo()),
         "padding_mask",
-        "does not read it",
+        "nothing reads it",
     ),
     "action mask under an unusual name": (
         lambda s: (taxi(s).clone().rename_key_(LEGAL, "mask"), dqn(mask=None)),
@@ -201,7 +186,7 @@ BUGS = {
     ),
     "padding mask dropped": (lambda s: (padded(taxi(s)).exclude(MASK), ppo()), MASK, "is missing"),
     "padding mask dropped by a buffer": (
-        lambda s: (sample(padded(foraging(s)).exclude(MASK), 64), None),
+        lambda s: (sample(padded(taxi(s)).exclude(MASK), 64), None),
         MASK,
         "is missing",
     ),
@@ -236,12 +221,6 @@ BUGS = {
         ("next", "reward"),
         "NaN",
     ),
-    "agents' mask not named": (lambda s: (zombies(s), team_dqn()), ALIVE, "does not read it"),
-    "agents' mask in place of the padding's": (
-        lambda s: (padded_with_ones(zombies(s)), team_dqn(loss_mask_key=ALIVE)),
-        MASK,
-        re.escape(f"loss_mask_key={[ALIVE, MASK]}"),
-    ),
     "inverted agents' mask": (
         lambda s: (changed(zombies(s), ALIVE, invert), team_dqn(loss_mask_key=ALIVE)),
         ALIVE,
@@ -255,32 +234,17 @@ BUGS = {
     "agents' mask a step early": (
         lambda s: (copied(zombies(s), ALIVE, ("next", ALIVE)), None),
         ALIVE,
-        "a step early",
+        "previous step's next mask.*a step off",
     ),
     "a turn mask as a validity mask": (
         lambda s: (board_game(s), ppo(safe, ("player_1",), loss_mask_key=("player_1", "mask"))),
         ("player_1", "mask"),
         "turn mask.*own_turns",
     ),
-    "a team's reward after a death": (
-        lambda s: (team_reward(zombies(s)), ppo(safe, AGENTS, False, loss_mask_key=ALIVE)),
-        ("next", "reward"),
-        "cooperative=True",
-    ),
     "equal rewards after a death": (
         lambda s: (equal_rewards(zombies(s)), team_dqn(loss_mask_key=ALIVE)),
         ("next", "agents", "reward"),
         "cooperative=True",
-    ),
-    "two gammas": (
-        lambda s: (sample(safe.MultiStep(0.9, 3)(taxi(s)), 32), dqn(gamma=0.95)),
-        "gamma",
-        "used 0.9, but DQNLoss uses 0.95",
-    ),
-    "gamma left at its default": (
-        lambda s: (MultiStep(0.9, 3)(taxi(s).clone()), dqn(stock)),
-        "gamma",
-        "uses 0.99",
     ),
     "inverted token mask": (
         lambda s: (changed(tokens(s), "mask", invert), safe.TokenPPOLoss()),
@@ -342,7 +306,7 @@ BUGS = {
     "an action mask that is never filled in": (
         lambda s: (changed(taxi(s), LEGAL, torch.zeros_like), ppo()),
         LEGAL,
-        "never filled in",
+        "allows no action",
     ),
     "additive padding mask": (
         lambda s: (changed(padded(taxi(s)), MASK, additive), ppo()),
@@ -352,24 +316,73 @@ BUGS = {
     "blank dead agents, and no mask": (
         lambda s: (blank_dead(zombies(s)).exclude(ALIVE, ("next", *ALIVE)), None),
         ALIVE,
-        "blank agents count",
+        "is missing.*dead agents",
     ),
     "inverted agents' mask, with flags under next alone": (
         lambda s: (changed(blank_dead(zombies(s)), ALIVE, invert), None),
         ALIVE,
         "inverted",
     ),
-    "C51 with another gamma": (
-        lambda s: (safe.MultiStep(0.99, 3)(taxi(s)), c51(gamma=0.5)),
-        "gamma",
-        "uses 0.5",
-    ),
     "NaN in a log-prob": (
         lambda s: (spoiled(tokens(s), "old_log_prob", (2, 8)), safe.TokenPPOLoss()),
         "old_log_prob",
-        "NaN or infinite at 1 token,",
+        "NaN or infinite at 1 position,",
+    ),
+    "a misspelt action mask": (lambda s: (taxi(s), dqn(mask="legal")), "legal", "is missing"),
+    "no done": (lambda s: (taxi(s).exclude(NEXT_DONE), dqn()), NEXT_DONE, "is missing"),
+    "a mask that does not line up": (
+        lambda s: (zombies(s).clone().set(MASK, torch.ones(140, 3)), team_dqn()),
+        ALIVE,
+        "refused.*does not line up",
+    ),
+    "an agents' mask under another name": (
+        lambda s: (zombies(s).clone().rename_key_(ALIVE, ("agents", "alive")), team_dqn()),
+        ("agents", "alive"),
+        "does not read it",
+    ),
+    "an agent that waits in a game without turns": (
+        lambda s: (zombies(s)[:3].clone().set(ALIVE, torch.eye(4)[:3] == 0), team_dqn()),
+        ALIVE,
+        "refused.*waiting",
+    ),
+    "a padding mask called filled": (
+        lambda s: (padded(taxi(s)).rename_key_(MASK, "filled"), ppo()),
+        "filled",
+        "loss_mask_key='filled'",
+    ),
+    "an action mask that never forbids": (
+        lambda s: (changed(taxi(s), LEGAL, torch.ones_like), ppo()),
+        LEGAL,
+        "forbids no action.*set once",
+    ),
+    "slices from a plain buffer": (
+        lambda s: (joined(taxi(s), 200), ppo()),
+        ("next", "observation"),
+        "nothing marks an end.*ReplayBuffer",
+    ),
+    "break_when_all_done": (lambda s: (until_all_are_done(s), None), NEXT_DONE, "all_done"),
+    "a collector's ids after a death": (
+        lambda s: (zombies(s, True), None),
+        TRAJECTORY,
+        "after a death.*PettingZooBatch",
+    ),
+    "episodes split by those ids": (
+        lambda s: (padded(zombies(s, True)), team_dqn()),
+        TRAJECTORY,
+        "after a death.*PettingZooBatch",
+    ),
+    "the wrapper's default done_on_any": (
+        lambda s: (zombies(s, True, done_on_any=True), team_dqn()),
+        ("next", "terminated"),
+        "while others live.*PettingZooBatch",
     ),
 }
+
+
+def until_all_are_done(seed):
+    torch.manual_seed(seed)
+    env = GymBatch("FrozenLake-v1", 16, seed=seed)
+    return env.rollout(100, break_when_any_done=False, break_when_all_done=True)
 
 
 def is_named(report, key, cause):

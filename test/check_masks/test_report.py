@@ -7,6 +7,7 @@ import random
 import re
 import runpy
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import torch
 from tensordict import TensorDict, lazy_stack, tensorclass
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchrl_safe as safe
 from builders.collected import (
@@ -56,13 +58,23 @@ def test_the_printed_report(device):
         "Mask                   Kind      Keeps  Read by\n"
         "'action_mask'          actions   50.0%  the policy\n"
         "('collector', 'mask')  padding   83.3%  ClipPPOLoss\n\n"
-        "Certain: 'action_mask' forbids the stored action at 1 step, at [1, 0]. "
+        "Certain: 'action_mask' forbids the stored action at 1 position, at [1, 0]. Probably"
     )
     ((key, is_certain),) = [(x.key, x.is_certain) for x in report.findings]
     assert (key, is_certain) == ("action_mask", True)
-    assert "Not judged: Whether the next 'action_mask' is the following step's" in str(report)
+    assert "Not judged: unmarked ends, for want of steps in order." in str(report)
     assert pickle.loads(pickle.dumps(report)).findings == report.findings
     assert MaskReport.__module__ == "torchrl_safe.testing"
+
+
+def test_the_last_line_says_how_little_was_judged():
+    assert str(check_masks(taxi(), ppo())).endswith(
+        "\n10 of 10 checks could run, with no findings."
+    )
+    assert str(check_masks(taxi()[:3])).splitlines()[-1] == (
+        "3 of 10 checks could run, with no findings. The others need a loss; steps in order; "
+        "more episodes; observations that recur, and decide the mask; more truncations."
+    )
 
 
 def marks(report):
@@ -102,7 +114,7 @@ def test_only_the_picture_needs_matplotlib(monkeypatch):
 
 @pytest.mark.parametrize("library", [safe, stock])
 def test_nothing_is_changed(library):
-    batch, loss = safe.MultiStep(0.9, 3)(padded(taxi())).lock_(), dqn(library)
+    batch, loss = padded(taxi()).rename_key_(MASK, "valid").lock_(), dqn(library)
 
     def state():
         generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
@@ -110,7 +122,7 @@ def test_nothing_is_changed(library):
         return generators, own, list(loss.state_dict())
 
     before, original = state(), copy.deepcopy(batch)
-    assert keys(batch, loss)[-1] == "gamma"
+    assert keys(batch, loss) == ["valid"]
     assert state() == before
     assert (batch == original).all()
 
@@ -141,8 +153,9 @@ USES = torch.tensor([[True, False], [True, True]])
 )
 def test_each_form_of_action(make, legal, sound, illegal, device):
     entries = {"action_mask": torch.tensor([legal] * 2), "action": torch.tensor([sound, illegal])}
+    entries["advantage"] = torch.zeros(2, 1)
     (finding,) = check_masks(TensorDict(entries, [2]), make()).findings
-    assert "at 1 step, at [1]." in finding.message
+    assert "at 1 position, at [1]." in finding.message
 
 
 @tensorclass
@@ -171,25 +184,19 @@ def ragged_class():
 @pytest.mark.parametrize(
     ("batch", "loss", "said"),
     [
-        (lambda: taxi()[:0], None, "the batch size is [0]"),
-        (lambda: taxi()[0], None, "the batch size is []"),
-        (lambda: taxi().exclude("action"), None, "no 'action' fits it"),
-        (lambda: taxi().exclude("next"), None, "'next' has none like it"),
-        (lambda: taxi().clone().set("action", torch.ones(1000, 2)), None, "and its heads"),
-        (lambda: taxi()[:5].clone().set(MASK, torch.zeros(5)), None, "keep none of it"),
-        (lambda: sample(taxi(), 200), None, "too few steps are in order"),
-        (lambda: safe.MultiStep(0.9, 2)(taxi()).exclude("gamma"), dqn, "'gamma' entry"),
-        (lambda: padded(taxi()), lambda: safe.masked(len), "len does not say"),
-        (lambda: taxi()[:8], None, "few observations repeat"),
-        (lambda: tokens().exclude("attention_mask"), None, "no 'attention_mask' fits"),
-        (
-            lambda: taxi().clone().set("legal_actions", torch.arange(3).expand(1000, 3)),
-            None,
-            "indices",
-        ),
-        (lambda: lazy_stack([taxi()[:3], taxi()[:5]]), None, "the batch size is [2, -1]"),
-        (lambda: taxi().clone().rename_key_("action_mask", "mask"), None, "is for actions"),
-        (ragged, lambda: ppo(is_masked=False), "'mask', which is not one dense tensor"),
+        (lambda: taxi()[:0], None, "a batch of size [0]"),
+        (lambda: taxi()[0], None, "a batch of size []"),
+        (lambda: taxi().exclude("action"), None, "actions that fit the mask"),
+        (lambda: taxi().exclude("next"), None, "wrong next mask of 'action_mask'"),
+        (lambda: taxi().clone().set("action", torch.ones(1000, 2)), None, "tells their heads"),
+        (lambda: taxi()[:5].clone().set(MASK, torch.zeros(5)), None, "steps that count"),
+        (lambda: sample(taxi(), 200), None, "steps in order"),
+        (lambda: padded(taxi()), lambda: safe.masked(len), "a loss of ours or TorchRL's"),
+        (lambda: taxi()[:8], None, "observations that recur"),
+        (lambda: tokens().exclude("attention_mask"), None, "an 'attention_mask'"),
+        (lambda: taxi().clone().set("legal_moves", torch.full((1000, 2), 3)), None, "legal_moves"),
+        (lambda: lazy_stack([taxi()[:3], taxi()[:5]]), None, "a batch of size [2, -1]"),
+        (ragged, lambda: safe.BCLoss(reads(mlp(1), "x", "action")), "'mask', for want of dense"),
         (ragged_class, None, "steps"),
     ],
 )
@@ -202,7 +209,7 @@ def test_what_cannot_be_judged_is_said(batch, loss, said):
 def test_wrong_arguments_are_refused():
     with pytest.raises(TypeError, match="`batch` must be a tensordict, found dict"):
         check_masks({"mask": torch.ones(2)})
-    with pytest.raises(TypeError, match="`loss` must be a loss, an estimator or None, found str"):
+    with pytest.raises(TypeError, match="`loss` must be a loss or an estimator, found str"):
         check_masks(taxi(), "mask")
 
 
@@ -211,8 +218,9 @@ def test_masks_that_are_for_something_else_are_no_finding():
     assert "turns" in str(report := check_masks(board_game())) and not report.findings
     batch = zombies().clone()
     batch["enemies"] = batch["agents"].clone()
-    batch["enemies", "mask"] = ~batch[ALIVE].flip(0)
-    assert keys(batch, dqn(safe, AGENTS, None)) == [ALIVE]
+    batch["enemies", "observation"][0] = NAN
+    assert not keys(batch, dqn(safe, AGENTS, None))
+    assert keys(batch) == [("enemies", "observation")]
 
 
 def test_nan_that_no_loss_reads_is_no_finding():
@@ -227,7 +235,9 @@ def test_nan_that_no_loss_reads_is_no_finding():
     batch = foraging().clone()
     batch["agents", "action_mask"][0, 0, 1] = False
     batch["agents", "observation"][0, 0, 1] = NAN
-    assert not keys(batch, dqn(safe, AGENTS))
+    loss = dqn(safe, AGENTS)
+    loss.set_keys(done="done", terminated="terminated")
+    assert not keys(batch, loss)
     assert keys(batch, ppo(safe, AGENTS)) == [("agents", "observation")]  # its critic learns there
 
     batch = zombies().clone()
@@ -235,12 +245,15 @@ def test_nan_that_no_loss_reads_is_no_finding():
 
 
 def test_a_team_that_has_chosen_is_not_asked_again():
-    batch = zombies().clone().set(("next", "reward"), torch.rand(140, 1))
-    estimator = safe.GAE(gamma=0.9, lmbda=0.9, value_network=None, loss_mask_key=ALIVE)
-    assert keys(batch, estimator) == [("next", "reward")]
+    reward = ("agents", "reward")
+    batch = zombies().clone().set(("next", *reward), torch.rand(140, 1, 1).expand(-1, 4, 1))
+    estimator = safe.GAE(gamma=0.9, lmbda=0.9, value_network=None)
+    estimator.set_keys(reward=reward)
+    assert keys(batch, estimator) == [("next", *reward)]
     for estimator.cooperative in (True, False):
         assert not keys(batch, estimator)
-    loss = ppo(safe, AGENTS, False, loss_mask_key=ALIVE)
+    loss = ppo(safe, AGENTS, False)
+    loss.set_keys(reward=reward)
     assert not keys(batch.set("advantage", torch.zeros(140, 4, 1)), loss)
 
 
@@ -251,31 +264,49 @@ def test_a_true_mask_after_a_truncation_is_no_finding():
 
 
 class Work(TorchDispatchMode):
-    """Counts the operations, the elements that they write, and the most bytes of one."""
+    """Counts the elements that are written, and the most bytes that are held at once."""
 
-    operations = elements = largest = 0
+    elements = held = peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         out = function(*args, **kwargs or {})
-        if isinstance(out, torch.Tensor) and not function.is_view:
-            self.operations, self.elements = self.operations + 1, self.elements + out.numel()
-            self.largest = max(self.largest, out.nbytes)
+        is_new = not any(x.alias_info for x in function._schema.returns)
+        for x in tree_leaves(out) if is_new else ():
+            if isinstance(x, torch.Tensor):
+                self.elements += x.numel()
+                self.hold(size := x.untyped_storage().nbytes())
+                weakref.finalize(x.untyped_storage(), self.hold, -size)
         return out
 
+    def hold(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
 
-def test_the_work_is_linear_in_a_batch_of_images():
-    def work(steps):
-        batch, pictures = taxi()[:steps].clone(), torch.randint(256, (500, 64, 64)).byte()
-        for state in (batch, batch["next"]):
-            state["observation"] = pictures[state["observation"]]
-        with Work() as counted:
-            assert not keys(batch)
-        return counted
 
-    small, large = work(250), work(1000)
+def numbers(copies):
+    length = taxi()["next", "done"].nonzero()[-1, 0] + 1
+    return torch.cat([taxi().exclude("collector")[:length]] * 125 * copies)
+
+
+def pictures(copies):
+    """With a collector's ids and the agents' own flags, the reader compares observations too."""
+    batch = torch.cat([zombies(0, True)] * copies)
+    for state in (batch["agents"], batch["next", "agents"]):
+        state["observation"] = (100 * state["observation"]).byte().flatten(2).repeat(1, 1, 200)
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("make", "loss"), [(numbers, ppo), (pictures, lambda: dqn(safe, AGENTS, None))]
+)
+def test_the_work_is_linear_and_needs_no_more_memory_than_the_batch(make, loss):
+    small, large = Work(), Work()
+    for copies, work in ((1, small), (4, large)):
+        batch, reader = make(copies), loss()
+        with work:
+            assert not keys(batch, reader)
     assert large.elements < 4.1 * small.elements
-    assert large.operations < 2 * small.operations
-    assert large.largest < 1000 * 64 * 64
+    assert large.peak < batch.bytes()
 
 
 def test_the_manual_shows_what_its_code_prints(capsys):

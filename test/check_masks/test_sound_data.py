@@ -3,16 +3,17 @@
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
+from torchrl.collectors.utils import split_trajectories
 
 import torchrl_safe as safe
 from builders.collected import (
     ALIVE,
     board_game,
-    c51,
     dqn,
     first_player,
     foraging,
     frozen_lake,
+    joined,
     near_sighted_foraging,
     padded,
     ppo,
@@ -26,7 +27,7 @@ from support import IS_OLD, MASK, NAN, stock
 from torchrl_safe.testing import check_masks
 
 AGENTS = ("agents",)
-SIZES = (1, 3, 8, 30, 100, 400, 1000)
+SIZES = (1, 4, 30, 200, 1000)
 
 
 def hidden_taxi(seed):
@@ -54,7 +55,7 @@ TASKS = {
     "Foraging, partly seen": (near_sighted_foraging, lambda: ppo(safe, AGENTS)),
     "tic-tac-toe": (board_game, lambda: None),
     "tic-tac-toe, own turns": (first_player, lambda: ppo(safe, ("player_1",))),
-    "zombies": (zombies, lambda: dqn(safe, AGENTS, None, loss_mask_key=["auto", ALIVE])),
+    "zombies": (zombies, lambda: dqn(safe, AGENTS, None, loss_mask_key=ALIVE)),
 }
 
 
@@ -72,17 +73,11 @@ LAYOUTS = {
     "rollout": window,
     "padded episodes": lambda x, size: padded(window(real(x), size)),
     "slices": lambda x, size: slices(real(x), size),
-    "slices, unmarked": lambda x, size: torch.cat(pieces(x, size)),
     "shuffled": sample,
     "shuffled with padding": lambda x, size: sample(padded(real(x)), size),
 }
 if not IS_OLD:
     LAYOUTS["padded slices"] = lambda x, size: slices(real(x), size, pad_output=True)
-
-
-def pieces(rollout, size):
-    steps = rollout.flatten().exclude(("collector", "traj_ids"))
-    return [window(steps, 5) for _ in range(1 + min(size, 200) // 5)]
 
 
 FILLS = {
@@ -154,7 +149,14 @@ def death_told_by_the_following_step():
     loss.loss_mask_key = ALIVE
     loss.set_keys(value=("agents", "chosen_action_value"))
     loss.make_value_estimator(cooperative=True)
-    return batch, loss
+    return batch[None], loss
+
+
+def always_forbidden():
+    batch = taxi().clone()
+    for state in (batch, batch["next"]):
+        state["action_mask"] = torch.arange(7).expand(1000, 7) < 6
+    return batch
 
 
 def weighted_by(key):
@@ -170,7 +172,17 @@ def read_by_the_critic(key, size):
 
 
 OTHER_LAYOUTS = {
-    "C51's own gamma": lambda: (safe.MultiStep(0.9, 3)(taxi()), c51(gamma=0.9)),
+    "unmarked slices, for a one-step target": lambda: (joined(taxi(), 200), dqn()),
+    "a collector's ids after a death, which our losses mend": lambda: (
+        zombies(0, True),
+        dqn(safe, AGENTS, None),
+    ),
+    "a split rollout's own mask": lambda: (split_trajectories(taxi().exclude("collector")), ppo()),
+    "a team's reward after a death": lambda: (
+        with_entries(zombies(), {("next", "reward"): torch.rand(140, 1)}),
+        safe.GAE(gamma=0.9, lmbda=0.9, value_network=None, loss_mask_key=ALIVE),
+    ),
+    "an action that a task always forbids": lambda: (always_forbidden(), ppo()),
     "an agents' mask at the root": lambda: (dead_are_nan("alive"), None),
     "an agents' mask as the collector's": lambda: (dead_are_nan(MASK), dqn(safe, AGENTS, None)),
     "a death under cooperative": death_told_by_the_following_step,

@@ -57,7 +57,11 @@ class Game:
 
     def acts(self, group: Key, steps: TensorDictBase) -> Tensor:
         key = self.turn(group) or ((*group, "mask") if (*group, "mask") in self.lives else None)
-        return torch.ones(steps.get(group).shape if group else steps.shape, dtype=torch.bool) if key is None else steps[key]
+        return (
+            torch.ones(steps.get(group).shape if group else steps.shape, dtype=torch.bool)
+            if key is None
+            else steps[key]
+        )
 
     def observation(self, group: Key) -> Key:
         names = ["observation", "pixels", "board", "fen_hash"]
@@ -75,7 +79,9 @@ class Game:
 
     def losses(self, is_masked: bool = True) -> list[ClipPPOLoss]:
         """One for each group. `check_masks` runs no network, so their sizes do not matter."""
-        return [self._loss(group, self.legal(group) if is_masked else None) for group in self.groups]
+        return [
+            self._loss(group, self.legal(group) if is_masked else None) for group in self.groups
+        ]
 
     def _loss(self, group: Key, legal: Key | None) -> ClipPPOLoss:
         def network(out: str) -> TensorDictModule:
@@ -83,9 +89,13 @@ class Game:
 
         reads = {"logits": (*group, "logits")} | ({"mask": legal} if legal else {})
         kind = MaskedCategorical if legal else TanhNormal
-        actor = ProbabilisticActor(network("logits"), reads, [(*group, "action")], distribution_class=kind)
+        actor = ProbabilisticActor(
+            network("logits"), reads, [(*group, "action")], distribution_class=kind
+        )
         loss = ClipPPOLoss(actor, network("state_value"))
-        loss.set_keys(action=(*group, "action"), value=(*group, "state_value"), reward=self.reward(group))
+        loss.set_keys(
+            action=(*group, "action"), value=(*group, "state_value"), reward=self.reward(group)
+        )
         if self.has("next", *group, "done"):
             loss.set_keys(done=(*group, "done"), terminated=(*group, "terminated"))
         return loss

@@ -67,7 +67,9 @@ def fill_in(game: Game, steps: TensorDictBase, key: Key, group: Key) -> None:
     steps["next", key][(steps["next", "done"] & ~steps["next", "terminated"])[..., 0]] = True
 
 
-def report(pick: Callable[[list], Tensor], game: Game, steps: TensorDictBase, key: Key, group: Key) -> None:
+def report(
+    pick: Callable[[list], Tensor], game: Game, steps: TensorDictBase, key: Key, group: Key
+) -> None:
     """The game reports what `pick` takes from an agent's true masks so far, and the policy obeys."""
     shape, is_start = steps[key].shape, starts(steps)
     now, later = (x[key].view(*steps.shape, -1, shape[-1]) for x in (steps, steps["next"]))
@@ -84,7 +86,9 @@ def report(pick: Callable[[list], Tensor], game: Game, steps: TensorDictBase, ke
                 later[at] = pick(masks)
     action, legal = steps[(*group, "action")], steps[key]
     is_legal = legal.gather(-1, action.view(*shape[:-1], 1)).view_as(action)
-    steps[(*group, "action")] = action.where(is_legal, (torch.rand(shape) + legal).argmax(-1).view_as(action))
+    steps[(*group, "action")] = action.where(
+        is_legal, (torch.rand(shape) + legal).argmax(-1).view_as(action)
+    )
 
 
 def each_life(edit: Callable[..., Tensor], game: Game, steps: TensorDictBase) -> None:
@@ -101,7 +105,9 @@ def never_revived(game: Game, steps: TensorDictBase, key: Key) -> tuple[Tensor, 
 
 
 def team_at_first_death(game: Game, steps: TensorDictBase, key: Key) -> list[Tensor]:
-    whole = [torch.cat([x[k] for k in game.lives], -1).all(-1, True) for x in (steps, steps["next"])]
+    whole = [
+        torch.cat([x[k] for k in game.lives], -1).all(-1, True) for x in (steps, steps["next"])
+    ]
     return [x.expand_as(steps[key]).clone() for x in whole]
 
 
@@ -124,7 +130,9 @@ def spoil(find: Callable[[Game, Key], Key], game: Game, steps: TensorDictBase) -
         x[:, 7::50] = torch.nan
 
 
-def padding(edit: Callable[[TensorDictBase], object], is_blank_kept: bool, game: Game, steps: TensorDictBase) -> TensorDictBase | None:
+def padding(
+    edit: Callable[[TensorDictBase], object], is_blank_kept: bool, game: Game, steps: TensorDictBase
+) -> TensorDictBase | None:
     """Blank steps do no harm where an agents' mask says that nobody is alive in them."""
     edit(batch := padded(steps))
     return None if (is_blank_kept and game.lives) or padded(steps)[VALID].all() else batch
@@ -188,7 +196,9 @@ BUGS = {
     "action mask a move late": actions(partial(report, lambda masks: masks[-2:][0]), "late|stale"),
     "action mask set at reset": actions(partial(report, lambda masks: masks[0]), "reset|set once"),
     "action mask unread": Bug(
-        lambda game, steps: steps if game.legal(game.groups[0]) and not game.needs_own_turns else None,
+        lambda game, steps: (
+            steps if game.legal(game.groups[0]) and not game.needs_own_turns else None
+        ),
         "mask",
         "does not read",
         losses=lambda game: game.losses(is_masked=False),
@@ -207,9 +217,13 @@ BUGS = {
         losses=Game.losses,
     ),
     "NaN in observations": Bug(partial(spoil, Game.observation), ".", "NaN"),
-    "NaN in rewards": Bug(partial(spoil, lambda game, x: ("next", *game.reward(x))), "reward", "NaN"),
+    "NaN in rewards": Bug(
+        partial(spoil, lambda game, x: ("next", *game.reward(x))), "reward", "NaN"
+    ),
     "padding mask missing": padding_bug(lambda x: x.del_(VALID), "mask", "missing", True),
-    "padding mask renamed": padding_bug(lambda x: x.rename_key_(VALID, "filled"), "filled", "", True),
+    "padding mask renamed": padding_bug(
+        lambda x: x.rename_key_(VALID, "filled"), "filled", "", True
+    ),
     "padding mask inverted": padding_bug(lambda x: x[VALID].logical_not_(), "mask", "inverted"),
     "padding mask a step late": padding_bug(partial(shift, by=1), "mask", "a step", True),
     "padding mask a step early": padding_bug(partial(shift, by=-1), "mask", "a step"),

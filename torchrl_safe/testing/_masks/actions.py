@@ -1,134 +1,87 @@
 """The symptoms of a wrong action mask. In a game of turns, only the mover's mask is judged."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...masking._validity import pad_right
-from .batch import FoundMask, by_row, count, fingerprint, per, quoted
-from .parts import Part, View, head
+from .batch import FoundMask, by_row, count, fingerprint, per
+from .parts import Part, head
 from .readers import Choice
-from .report import Finding
+from .report import Verdict, finding
 
-_RECOMPUTE = "Compute it after each step, and store it with the state that it is for."
-
-
-def action_findings(view: View) -> Iterator[Finding | None]:
-    """A fault that shows an earlier symptom often shows the later ones too."""
-    for mask in view.masks_of("actions"):
-        part, name = view.part_of(mask.key), quoted(mask.key)
-        if part not in view.parts:
-            continue
-        is_list = (
-            mask.key not in view.readers.choices
-            and (head(part.counts, part.entries[mask.key]) > 1).any()
-        )
-        if is_list:
-            view.can_tell(f"whether {name} lists indices", {"a loss": False})
-            continue
-        legal = Legal(mask, part)
-        found = allows_nothing(legal) or forbidden(legal)
-        if view.can_tell(f"what {name} is in the next state", {"'next' entries": legal.has_next}):
-            yield filled_in(legal)
-            found = found or out_of_step(legal) or frozen(legal) or stale(legal)
-        yield found
+_FORBIDS = "forbids the stored action at {}. Probably "
+_CURE = "Compute it after each step, and store it with the state that it is for."
 
 
 class Legal:
     """An action mask, the positions that act under it, and those whose next state does."""
 
     def __init__(self, mask: FoundMask, part: Part) -> None:
-        self.key, self.name, self.keep, self.part = mask.key, quoted(mask.key), mask.keep, part
-        self.acts, self.arrives = part.counts, part.bootstraps & part.is_one_step
-        later, turn = part.later(mask), part.turns and part.later(part.turns)
+        self.key, self.part = mask.key, part
+        self.keep, self.next = masks = mask.keep, part.later(mask, mask.keep)
+        is_told = ("next", *mask.key) in part.entries and part.reading.lengths is None
+        self.acts, self.arrives = part.counts, part.bootstraps & is_told
         if part.turns is not None:
             self.acts = self.acts & part.turns.keep
-            self.arrives = self.arrives & (
-                part.following(self.acts) if turn is None else turn.bool()
-            )
-        self.has_next, self.next = later is not None, mask.keep if later is None else later
-        self.now, self.later = (
-            by_row(lambda x: fingerprint(x.bool()), part.ndim, x) for x in (self.keep, self.next)
-        )
-        self.goes_on = self.arrives & ~part.done
+            self.arrives &= part.later(part.turns, part.following(self.acts)).bool()
+        self.now, self.later = (fingerprint(x, part.ndim, torch.bool) for x in masks)
+        self.goes_on, self.changes = self.arrives & ~part.done, self.now != self.later
+        self.has_earlier = part.previous(part.linked & self.at_last_turn(self.acts))
 
     def at_last_turn(self, x: Tensor) -> Tensor:
         """`x` at each agent's latest move so far, or where its linked steps begin."""
-        part, time = self.part, self.part.view.time
-        if part.turns is None:
+        if (part := self.part).turns is None:
             return x
-        steps = pad_right(torch.arange(part.shape[time]), part.ndim - time)
-        latest = (steps * (self.acts | ~part.previous(part.linked))).cummax(time).values
-        return x.gather(time, pad_right(latest, x.ndim).expand_as(x))
-
-    def is_full(self, mask: Tensor) -> Tensor:
-        return per(mask, self.part.ndim).all(-1).bool()
+        steps = pad_right(torch.arange(part.shape[part.view.time]), part.ndim - part.view.time)
+        latest = (steps * (self.acts | ~part.previous(part.linked))).cummax(part.view.time).values
+        return x.gather(part.view.time, pad_right(latest, x.ndim).expand_as(x))
 
 
-def allows_nothing(legal: Legal) -> Finding | None:
-    """A few such states are sound, as a dead agent's are."""
-    if count(legal.acts) < 100 or (legal.acts & per(legal.keep, legal.part.ndim).any(-1)).any():
-        return None
-    cause = "it is never filled in. True must mean legal."
-    return legal.part.finding(legal.key, legal.acts, "allows no action at {}, which is all", cause)
-
-
-def forbidden(legal: Legal) -> Finding | None:
-    part, keep, time = legal.part, legal.keep, legal.part.view.time
+def forbidden_actions(legal: Legal) -> Verdict:
+    part, keep, acts = legal.part, legal.keep, legal.acts
     choice = part.view.readers.choices.get(legal.key, Choice((*legal.key[:-1], "action")))
-    action, first = part.entries.get(choice.action), (0,) * part.ndim
-    chosen = None if action is None else _chosen(action[first][None], keep[first][None], choice)
-    needs = {"an action that fits its mask, or a loss that tells its heads": chosen is not None}
-    if not part.view.can_tell(f"whether the actions obey {legal.name}", needs):
-        return None
+    choice = choice._replace(nvec=[*map(int, choice.nvec)] or [keep.shape[-1]])
+    action, first = part.entries.get(choice.action, keep[..., :0]), (0,) * part.ndim
+    if (chosen := _chosen(action[first][None], keep[first][None], choice)) is None:
+        return "actions that fit the mask, or a loss that tells their heads"
 
     def breaks(mask: Tensor) -> Tensor:
-        return by_row(partial(_breaks, choice), part.ndim, action, mask) & legal.acts  # type: ignore[arg-type]
+        return by_row(partial(_breaks, choice), part.ndim, action, mask) & acts
 
     def is_cured_by(mask: Tensor, among: Tensor) -> bool:
         return count(where & among) >= 5 and not (breaks(mask) & among).any()
 
     if not (where := breaks(keep)).any():
         return None
-    before, is_copy = part.previous(part.linked), (legal.now == legal.later)[legal.goes_on].all()
-    if is_cured_by(
-        legal.at_last_turn(keep).roll(1, time),
-        before & part.previous(legal.at_last_turn(legal.acts)),
-    ) or (
-        is_copy
-        and legal.has_next
-        and count(where & legal.goes_on) >= 5
-        and len(head(legal.acts, legal.now).unique()) > 1
-    ):
-        cause = f"it is a step off, as the mask from after the move is. {_RECOMPUTE}"
-    elif is_cured_by(~keep, legal.acts):
-        cause = "it is inverted, or additive, for it allows none. True must mean legal."
-    elif is_cured_by(keep.roll(-1, time), part.linked & part.following(legal.acts)):
-        cause = f"it is a step off, for the following step's mask allows each. {_RECOMPUTE}"
+    is_next = legal.goes_on.any() and not (legal.goes_on & legal.changes).any()
+    is_next &= count(where) >= 5 and len(head(acts, legal.now).unique()) > 2
+    if is_next or is_cured_by(part.previous(legal.at_last_turn(keep)), legal.has_earlier):
+        cause = f"it is a step off, as the mask from after the move is. {_CURE}"
+    elif is_cured_by(~keep, acts):
+        cause = "it is inverted, or additive. True must mean legal."
+        cause += " Or it is from after the move: steps in order would tell." * bool(part.lack)
+    elif is_cured_by(part.following(keep), part.linked & part.following(acts)):
+        cause = f"it is a step off, for the following step's mask allows each. {_CURE}"
     else:
-        cause = (
-            "the policy never got the mask, or random warm-up frames ignored it. Give the policy "
-            "this key; for `init_random_frames`, add TorchRL's ActionMask transform."
-        )
-    is_certain = choice.nvec is not None or choice.is_subset or not (chosen.sum(-1) > 1).any()  # type: ignore[union-attr]
-    return part.finding(legal.key, where, "forbids the stored action at {}", cause, is_certain)
+        cause = "the policy never got the mask, or random warm-up frames ignored it. Give the "
+        cause += "policy this key; for `init_random_frames`, add TorchRL's ActionMask transform."
+    is_sure = len(choice.nvec) > 1 or choice.is_subset or not (chosen.sum(-1) > 1).any()
+    return finding(legal.key, where, _FORBIDS + cause, is_sure=is_sure)
 
 
 def _breaks(choice: Choice, action: Tensor, legal: Tensor) -> Tensor:
     """A head with no legal action may hold any."""
-    heads = legal.split(choice.sizes(legal), -1)
+    heads = legal.split(choice.nvec, -1)
     acts = torch.cat([head.any(-1, True).expand_as(head) for head in heads], -1)
-    return per(_chosen(action, legal, choice) & acts & ~legal, 1).any(-1)  # type: ignore[operator]
+    return per(acts & ~legal & _chosen(action, legal, choice), 1).any(-1)
 
 
 def _chosen(action: Tensor, legal: Tensor, choice: Choice) -> Tensor | None:
     """The stored actions as booleans in the mask's shape, if they are in a known form."""
-    rows, sizes = legal.shape[:-1], choice.sizes(legal)
-    if action.shape[: len(rows)] != rows or sum(sizes) != legal.shape[-1]:
+    rows, sizes = legal.shape[:-1], choice.nvec
+    if action.shape[: len(rows)] != rows or sum(sizes) != legal.shape[-1] or not action.numel():
         return None
     if action.shape == legal.shape and not choice.is_subset:
         return action == 1
@@ -144,117 +97,91 @@ def _chosen(action: Tensor, legal: Tensor, choice: Choice) -> Tensor | None:
     return torch.cat(heads, -1)
 
 
-def filled_in(legal: Legal) -> Finding | None:
-    part, is_full = legal.part, legal.is_full(legal.next)
-    cut, others = legal.arrives & part.done, legal.goes_on
-    share = (count(is_full & others) + 1) / (count(others) + 2)
-    cuts, question = (
-        count(part.view.any_of([cut])),
-        f"whether {legal.name} holds after a truncation",
-    )
-    if not part.view.can_tell(
-        question, {"more truncations": (cut & ~is_full).any() or share**cuts < 1e-4}
-    ):
+def filled_in_truncations(legal: Legal) -> Verdict:
+    part, cut = legal.part, legal.arrives & legal.part.done
+    is_full = per(legal.next, part.ndim).all(-1).bool()
+    share = (count(is_full & legal.goes_on) + 1) / (count(legal.goes_on) + 2)
+    if (cut & ~is_full).any():
         return None
-    if (cut & ~is_full).any() or share > 0.25:
-        return None
-    cause = (
-        "a wrapper filled it in, as TorchRL's PettingZoo wrapper does, so Q-learning and SAC "
-        "bootstrap from illegal actions. PettingZooBatch stores the last state's own mask."
-    )
-    symptom = "allows every action after each truncation, and seldom elsewhere: at {}"
-    return part.finding(("next", *legal.key), cut, symptom, cause)
+    if share > 0.25 or share ** count(part.view.any_of([cut])) > 1e-4:
+        return "more truncations"
+    text = "allows every action after each truncation, and seldom elsewhere: at {}. Probably "
+    text += "TorchRL's PettingZoo wrapper filled it in. PettingZooBatch keeps the last state's own."
+    return finding(("next", *legal.key), cut, text)
 
 
-def out_of_step(legal: Legal) -> Finding | None:
-    part = legal.part
-    among = part.linked & legal.arrives & part.following(legal.acts)
-    question = f"whether the next {legal.name} is the following step's"
-    where = among & (legal.later != part.following(legal.now))
-    if (
-        not part.view.can_tell(question, {"steps in order": among.any()})
-        or count(where) < part.enough
-    ):
-        return None
-    is_copy = not (where & (legal.later != legal.now)).any()
-    cause = "one of the two was copied, or is a step off" if is_copy else "one is out of date"
-    symptom = "is not the following step's mask at {}"
-    return part.finding(("next", *legal.key), where, symptom, f"{cause}. {_RECOMPUTE}", True)
+def wrong_next_mask(legal: Legal) -> Verdict:
+    part, among = legal.part, legal.arrives & legal.part.following(legal.acts)
+    if not (among & part.linked).any() or part.breaks.any():
+        return "steps in order"
+    where = among & part.linked & (legal.later != part.following(legal.now))
+    cause = "is out of date" if (where & legal.changes).any() else "was copied, or is a step off"
+    text = f"is not the following step's mask at {{}}. Probably one {cause}. {_CURE}"
+    return finding(("next", *legal.key), where, text, is_sure=True, least=2)
 
 
-def frozen(legal: Legal) -> Finding | None:
+def mask_set_once(legal: Legal) -> Verdict:
     """A mask may change just once in an episode, so this takes several."""
-    part, moves = legal.part, legal.goes_on & legal.part.moves
+    part, acts, after = legal.part, legal.acts, legal.part.state("next")
+    moves = legal.goes_on & (part.state() != after)
     is_sliced = ("index",) in part.view.entries and part.linked.any()  # each slice is truncated
-    ends = part.view.any_of([part.counts & part.done & ~(part.bootstraps & is_sliced)])
-    clashes = _clashes(head(moves, part.states[1]), head(moves, legal.later))
-    is_telling = count(moves) >= 100 and (count(ends) >= 6 or len(clashes) >= 3)
-    if not part.view.can_tell(
-        f"whether {legal.name} is set only once", {"more episodes": is_telling}
-    ):
-        return None
-    masks, who = head(legal.acts, legal.now), head(legal.acts, part.who)
-    kinds = len((masks + who).unique()) / max(len(who.unique()), 1)  # for each agent
-    if not (legal.acts & ~legal.is_full(legal.keep)).any():
-        return part.finding(
-            legal.key,
-            legal.acts,
-            "forbids nothing at {}, which is all",
-            f"it is set once, or a step off. {_RECOMPUTE}",
-        )
-    is_fixed = part.turns is not None and len(masks.unique()) == 1
-    pairs = [
-        (legal.now, moves),
-        (legal.at_last_turn(legal.now), moves & legal.at_last_turn(legal.acts)),
-    ]
-    for before, among in (
-        pairs if kinds >= 3 or is_fixed or (kinds > 1 and part.linked.any()) else ()
-    ):
-        if count(among) >= 50 and not (among & (before != legal.later)).any():
-            cause = (
-                f"it is set at reset only, or 'next' holds a copy of the current one. {_RECOMPUTE}"
+    ends = count(part.view.any_of([part.counts & part.done & ~(part.bootstraps & is_sliced)]))
+    if count(moves) < 100 or (ends < 6 and len(_clashes(moves, after, legal.later)) < 3):
+        return "more episodes"
+    masks, rows = head(acts, legal.now), per(legal.keep, part.ndim)
+    for word, is_so in (("forbids", rows.all(-1)), ("allows", ~rows.any(-1))):
+        if not (acts & ~is_so).any():
+            text = f"{word} no action at {{}}, which is all. Probably it is set once. {_CURE}"
+            return finding(legal.key, acts, text)
+    kinds = len((masks + head(acts, part.who)).unique()) / len(head(acts, part.who).unique())
+    # A task may forbid the same actions throughout, but hardly a game of turns.
+    if kinds == 1 and (part.turns is None or len(masks.unique()) > 1):
+        return "a mask that varies"
+    has_moved = moves & legal.at_last_turn(acts)
+    for before, among in ((legal.now, moves), (legal.at_last_turn(legal.now), has_moved)):
+        is_telling = count(among) >= 50 and (not 1 < kinds < 3 or part.linked.any())
+        if is_telling and not (among & (before != legal.later)).any():
+            text = (
+                "changes at none of {}. Probably it is set at reset only, or 'next' holds a copy "
             )
-            return part.finding(legal.key, among, "changes at none of {}", cause)
-    if kinds == 1:
-        part.view.can_tell(f"why {legal.name} never changes", {"a mask that varies": False})
+            return finding(legal.key, among, f"{text}of the current one. {_CURE}")
     return None
 
 
-def stale(legal: Legal) -> Finding | None:
+def stale_mask(legal: Legal) -> Verdict:
     """An observation may hide what the mask depends on, so a delay must also explain the masks."""
-    part, among, (before, after) = legal.part, legal.goes_on, legal.part.states
-    question, masks = f"whether {legal.name} is stale", legal.later
-    has_moved = among & legal.at_last_turn(legal.acts)
+    part, among, masks, after = legal.part, legal.goes_on, legal.later, legal.part.state("next")
+    clashes, has_moved = _clashes(among, after, masks), among & legal.at_last_turn(legal.acts)
     is_fresh = has_moved & (legal.at_last_turn(legal.now) != masks)
-    clashes = _clashes(head(among, after), head(among, masks))
-    late = f"it is a step late, for the previous observation decides it. {_RECOMPUTE}"
     for cause, states, rows in (
-        (late, before, among),
-        (late, legal.at_last_turn(before), has_moved),
-        (
-            f"it is stale, for it is right only when it has just changed. {_RECOMPUTE}",
-            after,
-            is_fresh,
-        ),
+        ("a step late", part.state(), among),
+        ("a move late", legal.at_last_turn(part.state()), has_moved),
+        ("stale, for it is right only when it has just changed", after, is_fresh),
     ):
-        states, decided = head(rows, states), head(rows, masks)
-        is_telling = len(clashes) >= 5 and _repeated(states) >= 10 and len(decided.unique()) >= 3
-        if is_telling and not len(_clashes(states, decided)):
-            where = among & torch.isin(after, clashes)
-            return part.finding(legal.key, where, "varies for one observation at {}", cause)
-    needs = {
-        "observations that repeat": _repeated(head(among, after)) >= 10,
-        "observations that decide the mask": len(clashes) < 5,
-    }
-    part.view.can_tell(question, needs)
-    return None
+        is_telling = len(clashes) >= 5 and _repeated(rows, states) >= 10
+        is_telling = is_telling and len(head(rows, masks).unique()) >= 3
+        if is_telling and not len(_clashes(rows, states, masks)):
+            text = f"varies for one observation at {{}}. Probably it is {cause}. {_CURE}"
+            return finding(legal.key, among & torch.isin(after, clashes), text)
+    # A late mask repeats the first of each episode, whatever the observations are.
+    first = legal.at_last_turn(legal.acts & ~legal.has_earlier)
+    second = legal.at_last_turn(part.previous(first) & legal.has_earlier)
+    rates = [count(is_fresh & x) / max(count(has_moved & x), 10) for x in (first, second, ~first)]
+    if count(has_moved & first) >= 10 and rates[0] < 0.1 and min(rates[1:]) > 0.75:
+        text = "changes at most moves, but not at the first: at {}. Probably it is a move late. "
+        return finding(legal.key, has_moved & first, text + _CURE)
+    is_judged = _repeated(among, after) >= 10 and len(clashes) < 5
+    return None if is_judged else "observations that recur, and decide the mask"
 
 
-def _repeated(states: Tensor) -> int:
-    return count(states.unique(return_counts=True)[1] > 1)
+def _repeated(among: Tensor, states: Tensor) -> int:
+    return count(head(among, states).unique(return_counts=True)[1] > 1)
 
 
-def _clashes(states: Tensor, masks: Tensor) -> Tensor:
+def _clashes(among: Tensor, states: Tensor, masks: Tensor) -> Tensor:
     """The states that come with more than one mask."""
-    states, order = states.sort()
-    return states[1:][(states.diff() == 0) & (masks[order].diff() != 0)].unique()
+    states, order = head(among, states).sort()
+    return states[1:][(states.diff() == 0) & (head(among, masks)[order].diff() != 0)].unique()
+
+
+SYMPTOMS = (forbidden_actions, wrong_next_mask, mask_set_once, stale_mask)

@@ -1,13 +1,14 @@
 """What `check_masks` returns, as text and as a picture."""
 
-from __future__ import annotations
-
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensordict.utils import NestedKey
+import torch
+from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
+
+from ...masking._entries import Key
 
 _MOST_ROWS, _MOST_STEPS = 48, 256
 _COLOURS = {"masked": "#e4e4e4", "some agents masked": "#c3dcf0", "counts": "#7fb2dc"}
@@ -23,6 +24,22 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{'Certain' if self.is_certain else 'Likely'}: {self.message}"
+
+
+Verdict = Finding | str | None  # a check's: what it found, or what it needs, or all is well
+
+
+def finding(key: Key, where: Tensor, text: str, least: int = 1, is_sure: bool = False) -> Verdict:
+    """None under `least` positions. `text` follows the key, and has `{}` for their count."""
+    if (number := int(where.count_nonzero())) < least:
+        return None
+    first = torch.unravel_index(where.flatten().view(torch.uint8).argmax(), where.shape)
+    places = f"{number:,} position{'s, first' if number > 1 else ','} at {list(map(int, first))}"
+    return Finding(unravel_key(key), is_sure, f"{quoted(key)} {text.replace('{}', places)}", where)
+
+
+def quoted(key: NestedKey) -> str:
+    return repr(unravel_key(key))
 
 
 @dataclass(repr=False)
@@ -41,18 +58,6 @@ class MaskReport:
     _layers: dict[str, Tensor]  # [rows, time] for each of the picture's colours and markers
     _verdict: str = ""
 
-    @staticmethod
-    def of(
-        findings: list[Finding], checks: dict[str, list[str]], table: Any = (), layers: Any = ()
-    ) -> MaskReport:
-        lacking = {question: needs for question, needs in checks.items() if needs}
-        unjudged = [f"{question} ({', '.join(needs)})" for question, needs in lacking.items()]
-        needs = "; ".join(dict.fromkeys(need for each in lacking.values() for need in each))
-        verdict = f"{len(checks) - len(lacking)} of {len(checks)} checks could run"
-        verdict += f", with {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}."
-        verdict += f" The others need {needs}." if needs else ""
-        return MaskReport(findings, unjudged, list(table), dict(layers), verdict)
-
     def __repr__(self) -> str:
         rows = [("Mask", "Kind", "Keeps", "Read by"), *self._table] if self._table else []
         width = max((len(row[0]) for row in rows), default=0)
@@ -62,14 +67,11 @@ class MaskReport:
         return "\n".join([*lines, "", *wrapped, self._verdict]).strip()
 
     def plot(self, axes: Any = None) -> Any:
-        """Draw the batch as rows by time, and return matplotlib's figure.
+        """Draw the batch as rows by time, on `axes` if given, and return matplotlib's figure.
 
         A large batch is cut to the 48 rows and 256 steps around the first finding.
-
-        Args:
-            axes: Where to draw; by default in a new figure.
         """
-        from matplotlib import colors, patches, pyplot, ticker
+        from matplotlib import colors, patches, pyplot
 
         if not self._layers:
             raise ValueError("There is nothing to plot: the batch has no steps that could be read.")
@@ -89,6 +91,5 @@ class MaskReport:
         above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
         axes.legend(handles=legend, ncols=6, columnspacing=1, handletextpad=0.3, **above)
         axes.set(xlabel="time", ylabel="row")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axes.locator_params(integer=True, min_n_ticks=1)
         return axes.figure
