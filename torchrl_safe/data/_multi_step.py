@@ -166,7 +166,7 @@ def _look_ahead(data: TensorDictBase, options: _Options) -> TensorDictBase:
         return _with_agents_as_rows(data, done.squeeze(-1).shape, options)
     time, links = data.batch_dims - 1, _links(data, options)
     for link in links.values():
-        link.goes_on.movedim(time, 0)[-1:] = False
+        link.goes_on.movedim(time, 0)[-1:].fill_(False)
 
     def sums(x: Tensor, link: _Links, gamma: float) -> Tensor:
         x = Mask(pad_right(link.counts, x.ndim)).clear(x)

@@ -40,7 +40,6 @@ _OVERLAP = (
 class Estimator(BatchModule):
     """Comes before one of TorchRL's estimators in the bases. A subclass writes `_advantage`."""
 
-    _cooperative: bool | None = None
     _sums_over_time = True
     _groups_of_loss: tuple[Key, ...] = ()
 

@@ -23,7 +23,7 @@ def generalized_advantages(
     dim: int,
 ) -> Tensor:
     """GAE (Schulman et al. 2016): `A[t] = δ[t] + γλ·A[t + 1]`."""
-    delta = reward + gamma * next_value - value
+    delta = torch.addcmul(reward, gamma, next_value) - value
     return discounted_sums(delta, gamma * lmbda * as_number(~done), dim)
 
 

@@ -15,7 +15,7 @@ def discounted_sums(x: Tensor, discount: Tensor, dim: int) -> Tensor:
     """`y[t] = x[t] + discount[t]·y[t + 1]` along `dim`, with nothing after the last entry.
 
     `discount` broadcasts to `x`, and is 0 or more. Nothing crosses a discount of 0, not even a
-    NaN. Time and memory are linear, in a logarithmic number of operations (Blelloch 1990).
+    NaN. It takes three passes over `x` for each doubling of the length (Hillis and Steele 1986).
     """
     return _discounted_sums(x, discount.to(x.dtype).expand_as(x), dim)
 
@@ -39,26 +39,20 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
 
 @opaque(lambda x, *_: x.new_empty(x.shape), _backward, _save)
 def _discounted_sums(x: Tensor, discount: Tensor, dim: int) -> Tensor:
-    if x.shape[dim] < 2:
-        return x.contiguous().clone()  # an operator may not return its input
-    discount = discount.movedim(dim, 0)
-    discount = torch.cat([discount[:-1], torch.zeros_like(discount[:1])])
-    return _scan(x.movedim(dim, 0).contiguous(), discount).movedim(0, dim).contiguous()
+    """Each round adds the sums that start `reach` steps later, which doubles their reach.
 
-
-def _scan(x: Tensor, discount: Tensor) -> Tensor:
-    """Merge neighbours, solve that half-sized problem, then fill in the odd entries."""
-    size = x.shape[0]
-    if size < 2:
-        return x
-    if size % 2:
-        blank = torch.zeros_like(x[:1])
-        return _scan(torch.cat([x, blank]), torch.cat([discount, blank]))[:size]
-    x_odd, even_discount, odd_discount = x[1::2], discount[::2], discount[1::2]
-    even = _scan(_step(x[::2], even_discount, x_odd), even_discount * odd_discount)
-    odd = _step(x_odd, odd_discount, even.roll(-1, 0))
-    return torch.stack([even, odd], 1).flatten(0, 1)
-
-
-def _step(x: Tensor, discount: Tensor, later: Tensor) -> Tensor:
-    return torch.addcmul(x, discount, zero_at_or_below(later, discount, 0))
+    In flat memory that is one shift for all the rows, so nothing is transposed.
+    """
+    sums = x.clone(memory_format=torch.contiguous_format)
+    discount = discount.clone(memory_format=torch.contiguous_format)
+    discount.movedim(dim, 0)[-1:].zero_()  # which keeps each row from the next
+    flat, discount, reach = sums.view(-1), discount.view(-1), 1
+    stride = x.shape[dim % x.ndim + 1 :].numel()
+    while reach < x.shape[dim] and flat.numel():
+        shift = reach * stride
+        weight = discount[: len(flat) - shift]
+        flat[:-shift].addcmul_(weight, zero_at_or_below(flat[shift:], weight, 0))
+        reach *= 2
+        if reach < x.shape[dim]:
+            discount = discount[:-shift] * discount[shift:]
+    return sums

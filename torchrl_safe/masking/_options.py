@@ -34,6 +34,7 @@ class BatchModule(TensorDictModuleBase):
     _fill: str | None = None
     _agent_keys: list[NestedKey] | None = None
     _ranks: SharedGroup | None = None
+    _cooperative: bool | None = None  # an estimator's
     _mask_rules = Rules()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -153,8 +154,8 @@ class BatchModule(TensorDictModuleBase):
         if usual and "auto" in listed(self._loss_mask_key):
             keys = [key for key in keys if key not in usual or not _is_the_policys(self, key)]
         # What the loss's own estimator has dropped is masked, whatever was named.
-        may_drop = getattr(_estimator_of(self), "shifted", False) and SHIFTED not in keys
-        return [*keys, SHIFTED] if may_drop and data.get(SHIFTED, None) is not None else keys
+        is_dropped = SHIFTED not in keys and data.get(SHIFTED[0], None) is not None
+        return keys + [SHIFTED] * (is_dropped and getattr(_estimator_of(self), "shifted", False))
 
     def _reading(self, data: TensorDictBase, time_dim: int | None = None) -> Reading:
         """`data`, read under this module's masks and its estimator's keys."""
@@ -168,8 +169,8 @@ class BatchModule(TensorDictModuleBase):
         start = Validity(None, None, group, "zeros", owners)
         batch = Reading.of(data, masks, self.tensor_keys, named=named, start=start)
         batch.keys = estimator.tensor_keys
-        batch.cooperative = getattr(estimator, "_cooperative", None)
-        batch.time = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
+        batch.cooperative = estimator._cooperative if isinstance(estimator, BatchModule) else None
+        batch.time = vars(estimator).get("time_dim") if time_dim is None else time_dim
         batch.is_ordered = _sums_over_time(estimator)
         is_for_steps = batch.valid.keep is not None and not batch.valid.is_per_agent(data)
         if self._fill == "copy" or (is_for_steps and self._fill != "zeros"):
@@ -214,7 +215,8 @@ class BatchModule(TensorDictModuleBase):
 
 def _estimator_of(module: BatchModule) -> Any:
     """A loss's estimator if it has built one, or else the module itself."""
-    return getattr(module, "_value_estimator", None) or module
+    estimator = module._value_estimator if isinstance(module, LossModule) else None
+    return module if estimator is None else estimator
 
 
 def _is_the_policys(module: BatchModule, key: Key) -> bool:

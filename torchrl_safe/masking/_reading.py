@@ -7,15 +7,14 @@ Each is worked out when it is first asked for, and a rule whose entry is missing
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torch.distributions.utils import lazy_property
 
 from ..functional._checks import assert_async
 from ._entries import Key, Leaf, leaves, listed, path, require
@@ -45,6 +44,20 @@ _WAITING = (
 )
 
 
+Value = TypeVar("Value")
+
+
+class _once(Generic[Value]):
+    """`functools.cached_property` without its lock, which torch.compile cannot enter."""
+
+    def __init__(self, method: Callable[[Reading], Value]) -> None:
+        self.method, self.name, self.__doc__ = method, method.__name__, method.__doc__
+
+    def __get__(self, batch: Reading, owner: type | None = None) -> Value:
+        setattr(batch, self.name, value := self.method(batch))
+        return value
+
+
 def mask_keys(data: TensorDictBase, given: MaskKey, groups: Iterable[Key] | None) -> list[Key]:
     """The validity masks that `loss_mask_key` stands for in `data`.
 
@@ -56,11 +69,12 @@ def mask_keys(data: TensorDictBase, given: MaskKey, groups: Iterable[Key] | None
     """
     if given is None:
         return []
+    names, is_auto = set(data.keys()), "auto" in listed(given)
     named = [path(key) for key in listed(given) if key != "auto"]
-    usual = [VALID, SHIFTED] if "auto" in listed(given) else [VALID]
+    usual = [key for key in (VALID, SHIFTED)[: 1 + is_auto] if key[0] in names]
     found: list[Key] = [key for key in usual if data.get(key, None) is not None]
-    if "auto" in listed(given) and groups is not None:
-        found += [("mask",)] if _is_split_rollout(data) else []
+    if is_auto and groups is not None:
+        found += [("mask",)] if "mask" in names and _is_split_rollout(data) else []
         found += [(*group, "mask") for group in groups if _has_agents_mask(data, group)]
     return list(dict.fromkeys(found + named))
 
@@ -155,17 +169,17 @@ class Reading:
                 flag = both(flag, ~marks)
         return flag.squeeze(-1) if flag.ndim > self.data.batch_dims else flag
 
-    @lazy_property
+    @_once
     def is_prepared(self) -> bool:
         """Whether an outer call has skipped or filled its rows."""
         return self.data.get(PREPARED, None) is not None
 
-    @lazy_property
+    @_once
     def seams(self) -> Tensor | None:
         """If rows were skipped, those whose successor is not their next step."""
         return self.data.get(SEAMS, None)
 
-    @lazy_property
+    @_once
     def time_dim(self) -> int:
         """The one that was given, or the one named "time", or else the last."""
         if self.time is not None and self.seams is None:
@@ -175,34 +189,34 @@ class Reading:
 
     # ---- What bootstraps
 
-    @lazy_property
+    @_once
     def done(self) -> Tensor:
         """The `done` that the keys name."""
         if (done := self.flag(self.key("done"))) is None:
             return require(self.data, self.key("done"), "done")
         return done
 
-    @lazy_property
+    @_once
     def terminated(self) -> Tensor:
         """The `terminated` that the keys name, or without one `done & ~truncated`."""
         if (terminated := self.flag(self.key("terminated"))) is not None:
             return terminated
         return self.done if self.truncated is None else both(self.done, ~self.truncated)
 
-    @lazy_property
+    @_once
     def truncated(self) -> Tensor | None:
         """The `truncated` beside that `done`, or else the episode's, if the batch has either."""
         own = self.flag(self.key("truncated"))
         return self.flag(("next", "truncated")) if own is None else own
 
-    @lazy_property
+    @_once
     def bootstraps(self) -> Validity:
         """The steps or agents that count, and whose next state has a value."""
         key = self.key("terminated")
         key = key if self.data.get(key, None) is not None else self.key("done")
         return self.staying.within_mask_at(~self.terminated, self.data, key)
 
-    @lazy_property
+    @_once
     def staying(self) -> Validity:
         """The agents that count, and have not left by the next state unless they were truncated."""
         if not self.valid.is_per_agent(self.data):
@@ -214,7 +228,7 @@ class Reading:
             return self.valid
         return self.valid.within(either(there, self._truncated_agents(there)))
 
-    @lazy_property
+    @_once
     def next_mask(self) -> Tensor | None:
         """Who is in the agents' masks under "next", if the batch has any."""
         there, shape = None, self.valid.spread_over(self.data).shape
@@ -245,7 +259,7 @@ class Reading:
 
     # ---- Teams
 
-    @lazy_property
+    @_once
     def is_team(self) -> bool:
         """Whether the agents share one return, by `cooperative`, or else by the reward."""
         if self.cooperative is not None:
@@ -259,7 +273,7 @@ class Reading:
         assert agents is not None
         return reward is not None and not has_agents(reward, dims, agents.shape[dims])
 
-    @lazy_property
+    @_once
     def at_following_step(self) -> Tensor | None:
         """Who counts at the step that starts from each one's next state; `[*batch, agents]`.
 
@@ -291,12 +305,12 @@ class Reading:
 
     # ---- N-step data
 
-    @lazy_property
+    @_once
     def lengths(self) -> Tensor | None:
         """How many steps lie between each state and its next one, if the batch says."""
         return self.data.get(getattr(self.keys, STEPS, STEPS), None)
 
-    @lazy_property
+    @_once
     def overlapping(self) -> Tensor | None:
         """The team's `lengths`, `[*batch]`, if `MultiStep` made them, so that the sums overlap."""
         data = self.data
@@ -314,24 +328,24 @@ class Reading:
 
     # ---- Where a return ends
 
-    @lazy_property
+    @_once
     def ends(self) -> Tensor:
         """Where each agent's own return does not go on into the following row."""
         gone = None if self.staying is self.valid else ~self.staying.spread_over(self.data)
         return either(*self._stops, self.gaps, gone)
 
-    @lazy_property
+    @_once
     def team_ends(self) -> Tensor:
         """`[*batch]`: where the return that the agents share does not go on."""
         return either(self.team_stops, self._edges(self.valid.of_steps(self.data).keep))
 
-    @lazy_property
+    @_once
     def gaps(self) -> Tensor | None:
         """The masked rows, those just before them, and those after which rows were skipped."""
         edges = self._edges(self.valid.keep)
         return self.seams if edges is None else either(edges, self.seams)
 
-    @lazy_property
+    @_once
     def team_stops(self) -> Tensor:
         """`[*batch]`: where the episode ends, or the following row is of another."""
         dims, episode = self.data.batch_dims, self.flag(("next", "done"))
@@ -346,10 +360,11 @@ class Reading:
             stops.append(~any_within(goes_on, dims))
         return either(stops[0], *stops[1:], self.seams)
 
-    @lazy_property
+    @_once
     def _stops(self) -> list[Tensor]:
         """Each flag that ends a return, whatever is masked."""
-        flags = [self.flag(key) for key in dict.fromkeys([self.key("done"), ("next", "done")])]
+        key = self.key("done")
+        flags = [self.flag(key), None if key == ("next", "done") else self.flag(("next", "done"))]
         flags = [self._where_it_happened(x) for x in flags if x is not None]
         if self.data.batch_dims:
             starts = self.flag(("is_init",))
@@ -428,8 +443,8 @@ def has_agents(x: Tensor, batch_dims: int, agents: int) -> bool:
 
 def groups_of(keys: object, names: Iterable[str] = ("action", "value", "reward")) -> list[Key]:
     """The nested tensordicts in which `keys` puts the entries of those `names`."""
-    named = [key for name in names for key in listed(getattr(keys, name, None))]
-    nested = [path(key) for key in named if not isinstance(key, str)]
+    named = [getattr(keys, name, None) for name in names]
+    nested = [path(key) for each in named if not isinstance(each, str) for key in listed(each)]
     return list(dict.fromkeys(key[:depth] for key in nested for depth in range(1, len(key))))
 
 

@@ -21,14 +21,14 @@ def check_time(data: TensorDictBase) -> None:
 def following(x: Tensor, dim: int = -1, fill: bool = False) -> Tensor:
     """Each step's successor along `dim`, and `fill` after the last."""
     later = x.roll(-1, dim)
-    later.movedim(dim, 0)[-1:] = fill
+    later.movedim(dim, 0)[-1:].fill_(fill)
     return later
 
 
 def previous(x: Tensor, dim: int, fill: bool = False) -> Tensor:
     """Each step's predecessor along `dim`, and `fill` before the first."""
     earlier = x.roll(1, dim)
-    earlier.movedim(dim, 0)[:1] = fill
+    earlier.movedim(dim, 0)[:1].fill_(fill)
     return earlier
 
 
