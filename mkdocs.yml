@@ -28,10 +28,8 @@ nav:
       - Masks and limits: masks.md
       - Differences from TorchRL: differences.md
       - What the audit covers: audit-rules.md
-      - Upgrading to 0.4: upgrading.md
       - Every public name: reference.md
   - Benchmarks: benchmarks.md
-  - The code: code.md
 plugins:
   - search
   - mkdocstrings:

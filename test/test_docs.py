@@ -21,7 +21,7 @@ def scripts(page):
 
 BLOCKS = [
     pytest.param(page.stem, code, id=f"{page.stem}-{index}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
     for index, code in enumerate(scripts(page))
 ]
 
