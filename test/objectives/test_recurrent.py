@@ -114,3 +114,39 @@ def test_nothing_puts_it_under_vmap(name, library):
     data = slices(episodes(gru, name))
     found, told = (outputs(build(name, gru, deactivate_vmap=x), data) for x in (False, True))
     assert_same(found, told)
+
+
+def test_n_step_sequences_stay_whole_in_a_buffer_that_kept_only_their_lengths():
+    loss, data = build("DQN", gru := memory(safe)), safe.MultiStep(0.99, 3)(episodes(gru, "DQN"))
+    expected = outputs(loss, data)
+    data["recurrent_state"][1:] += ~data["is_init"][1:, None]  # which a restart would take up
+    assert_same(outputs(loss, data.exclude("gamma", "nonterminal")), expected, tol=1e-6)
+
+
+STATES = ("recurrent_state", ("next", "recurrent_state"))
+
+
+@pytest.mark.parametrize("name", [*DISCRETE, "ClipPPO", "DDPG", "IQL"])
+def test_whole_episodes_need_no_stored_state(name):
+    loss, data = build(name, gru := memory(safe)), episodes(gru, name)
+    assert_same(outputs(loss, data.exclude(*STATES)), outputs(loss, data))
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "REDQ"])
+def test_a_drop_ins_recurrent_ensemble_asks_for_its_states(name):
+    with pytest.raises(KeyError, match="Run a critic as you collect"):
+        build(name, gru := memory(safe))(episodes(gru, name).exclude(*STATES))
+
+
+def test_a_recurrent_critic_needs_time_last():
+    gae = build("ClipPPO", gru := memory(safe)).value_estimator
+    with pytest.raises(ValueError, match="Transpose the batch"):
+        gae(episodes(gru, "ClipPPO").reshape(3, 6), time_dim=0)
+
+
+@pytest.mark.parametrize("name", ["SAC", "IQL", "Reinforce"])
+def test_a_drop_in_leaves_the_callers_next_states_as_they_were(name):
+    loss, data = build(name, gru := memory(safe)), episodes(gru, name)
+    stored = data["next", "recurrent_state"].clone()
+    loss(data)
+    close(data["next", "recurrent_state"], stored, 0)

@@ -22,6 +22,7 @@ from ..functional._mask import Mask
 from ._containers import Place, each_tensor, mapped
 from ._entries import leaves
 from ._inputs import Network, layers
+from ._memory import state_keys
 from ._pooling import check_poolable, pooled
 from ._preparing import prepared
 from ._reading import NOTE, SKIPPED, VALID, Reading
@@ -152,8 +153,10 @@ def _run(module: Owner, term: Term, data: TensorDictBase, time_dim: int | None) 
         out = _over_ranks(module, out, batch, inputs, rows)
 
     written = [x.key for x in leaves(inputs) if x.tensor is not before.get((x.key, x.members))]
+    # Along time a module writes blank next states, which a later call would take for stored ones.
+    blanked = [("next", *key) for key in state_keys(networks)] if "is_init" in inputs.keys() else []  # noqa: SIM118
     for key in dict.fromkeys(written):
-        if not any(name.startswith(NOTE) for name in key):
+        if key not in blanked and not any(name.startswith(NOTE) for name in key):
             data.set(key, rows.put(inputs.get(key), rules.is_foreign), inplace=data.is_locked)
     return _put_back(out, rows, rules, inputs, data)
 

@@ -311,12 +311,20 @@ class Reading:
         return self.data.get(getattr(self.keys, STEPS, STEPS), None)
 
     @_once
-    def overlapping(self) -> Tensor | None:
-        """The team's `lengths`, `[*batch]`, if `MultiStep` made them, so that the sums overlap."""
-        data = self.data
-        if self.lengths is None or all(data.get(x, None) is None for x in (OVERLAPS, DISCOUNT)):
+    def team_lengths(self) -> Tensor | None:
+        """`[*batch]`: the longest of each step's `lengths`."""
+        if self.lengths is None:
             return None
-        return self.valid.clear(self.lengths).reshape(*data.shape, -1).amax(-1).long()
+        return self.valid.clear(self.lengths).reshape(*self.data.shape, -1).amax(-1).long()
+
+    @_once
+    def overlapping(self) -> Tensor | None:
+        """The `team_lengths` of sums that `MultiStep` made. Other rows span steps of their own."""
+        if self.lengths is None or all(
+            self.data.get(x, None) is None for x in (OVERLAPS, DISCOUNT)
+        ):
+            return None
+        return self.team_lengths
 
     def discount(self, gamma: Tensor | float, ndim: int) -> Tensor:
         """That of n-step data's next state, with `ndim` dimensions: its own, or `gamma` a step."""
@@ -378,8 +386,12 @@ class Reading:
         return ~(keep & following(keep, self.time_dim, True))
 
     def _where_it_happened(self, done: Tensor) -> Tensor:
-        """`MultiStep` copies an end to each sum that reaches it, and those count down to 1."""
-        if (steps := self.overlapping) is None or not self.data.batch_dims:
+        """`MultiStep` copies an end to each sum that reaches it, and those count down to 1.
+
+        A buffer for one-step targets may have kept nothing of it but the lengths.
+        """
+        steps = self.overlapping if self.is_ordered else self.team_lengths
+        if steps is None or not self.data.batch_dims:
             return done
         counts_down = following(steps, self.time_dim) == steps - 1
         return done & ~both(following(done, self.time_dim), counts_down & (steps > 1))
@@ -399,7 +411,7 @@ class Reading:
             return changes
         has_death = either(*[any_within(done, data.batch_dims) for done in own])
         meets = self.meets(_observed(later))
-        meets = meets if self.overlapping is None else meets | (self.overlapping > 1)
+        meets = meets if self.team_lengths is None else meets | (self.team_lengths > 1)
         return changes & ~(has_death & meets)
 
     def meets(self, keys: Iterable[Key]) -> Tensor:

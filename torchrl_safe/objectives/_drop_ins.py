@@ -19,7 +19,7 @@ from ..distributions import MaskedMultiCategorical, MaskedSubset
 from ..estimators._estimator import Estimator
 from ..masking._calls import networks_in, unmasked
 from ..masking._inputs import samplers
-from ..masking._memory import runs_along_time, stored_next
+from ..masking._memory import runs_along_time
 from ..masking._pooling import refuse_group
 from ..masking._reading import LOG_PROB, Reading
 from ..masking._rules import refuse_to_skip
@@ -280,9 +280,11 @@ class IQLLoss(TorchRLLoss, objectives.IQLLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, Metrics]:
         """The actor's loss alone."""
-        stored = stored_next(tensordict, self.actor_network)
+        later = tensordict.get("next", None)
+        stored = None if later is None else later.copy()
         result = super().actor_loss(tensordict)
-        tensordict.update(stored)
+        if stored is not None:  # a recurrent actor has blanked its next states, or added blank ones
+            tensordict.set("next", stored)
         return result
 
 
