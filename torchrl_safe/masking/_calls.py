@@ -101,7 +101,7 @@ def call(
 
     for alias, weight in vars(module).get("_borrowed", ()):  # which cuDNN may have moved
         alias.data = weight.data.expand_as(alias)
-    if recurrent_mode() is None and not module._mask_rules.has_tokens and "is_init" in data.keys():  # noqa: SIM118
+    if recurrent_mode() is None and data.get("is_init", None) is not None:
         with set_recurrent_mode(True):
             return _run(module, term, data, kwargs.get("time_dim"))
     return _run(module, term, data, kwargs.get("time_dim"))
@@ -127,12 +127,14 @@ def networks_in(module: nn.Module) -> list[Network]:
 
 def has_batch_norm(module: nn.Module) -> bool:
     """Whether one of its networks normalises by the statistics of the batch that it gets."""
-    plain = [x for x in module._modules.values() if not isinstance(x, TensorDictBase)]
+    held = [*module._modules.values(), *vars(module).values()]  # TorchRL hides functional ones
+    plain = [x for x in held if isinstance(x, nn.Module) and not isinstance(x, TensorDictBase)]
     parts = layers([*networks_in(module), *plain])
     return any(isinstance(x, _BATCH_NORMS) and x.training for x in parts)
 
 
 def _run(module: Owner, term: Term, data: TensorDictBase, time_dim: int | None) -> Any:
+    """Run the term on the batch as it is, if it masks for itself or the batch is prepared."""
     rules = module._mask_rules
     if not rules.is_foreign and not _skips(module, data):
         return _as_caller(Caller(module), term, data)
@@ -141,6 +143,12 @@ def _run(module: Owner, term: Term, data: TensorDictBase, time_dim: int | None) 
         in_place = Rows(data.batch_size, rows.keep)
         return out if rows.keep is None else _put_back(out, in_place, rules, data, data)
 
+    return _run_prepared(module, term, data, time_dim)
+
+
+def _run_prepared(module: Owner, term: Term, data: TensorDictBase, time_dim: int | None) -> Any:
+    """Prepare the batch, run the term on that, and put what it made back in its rows' places."""
+    rules = module._mask_rules
     batch, networks = module._reading(data, time_dim), networks_in(module)  # type: ignore[arg-type]
     rows = _choose_rows(module, batch)
     inputs = prepared(module, batch, rows, networks)
@@ -154,7 +162,8 @@ def _run(module: Owner, term: Term, data: TensorDictBase, time_dim: int | None) 
 
     written = [x.key for x in leaves(inputs) if x.tensor is not before.get((x.key, x.members))]
     # Along time a module writes blank next states, which a later call would take for stored ones.
-    blanked = [("next", *key) for key in state_keys(networks)] if "is_init" in inputs.keys() else []  # noqa: SIM118
+    has_memory = inputs.get("is_init", None) is not None
+    blanked = [("next", *key) for key in state_keys(networks)] if has_memory else []
     for key in dict.fromkeys(written):
         if key not in blanked and not any(name.startswith(NOTE) for name in key):
             data.set(key, rows.put(inputs.get(key), rules.is_foreign), inplace=data.is_locked)
@@ -181,6 +190,7 @@ def _skips(module: Owner, data: TensorDictBase) -> bool:
 
 
 def _choose_rows(module: Owner, batch: Reading) -> Rows:
+    """Those that the term gets, under the fill that was chosen or else the default."""
     data, valid, outer = batch.data, batch.valid, caller_of(module)
     if module._mask_rules.is_foreign and not data.shape.numel():
         return Rows.standing_in(data.batch_size, valid.spread_over(data))
@@ -202,6 +212,7 @@ def _choose_rows(module: Owner, batch: Reading) -> Rows:
 
 
 def _as_caller(caller: Caller, term: Term, data: TensorDictBase) -> Any:
+    """`term(data)`, during which this thread knows who is at work."""
     outer = _thread.callers
     _thread.callers = (caller, *outer)
     try:
