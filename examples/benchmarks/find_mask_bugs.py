@@ -114,9 +114,8 @@ def walk(steps: int, pictures: bool) -> TensorDictBase:
 
 
 def measure_size() -> None:
-    print(
-        f"\n| Batch | Its size | Peak above it | CPU time, on {hardware('cpu')} |\n|---|---|---|---|"
-    )
+    print(f"\n| Batch | Its size | Peak above it | CPU time, on {hardware('cpu')} |")
+    print("|---|---|---|---|")
     for steps, unit in ((250_000, "steps"), (10**6, "steps"), (2500, "images"), (10**4, "images")):
         work = partial(check_masks, batch := walk(steps, unit == "images"))
         peak, start = peak_bytes(work, "cpu"), time.process_time()

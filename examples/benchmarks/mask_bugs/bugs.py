@@ -70,7 +70,7 @@ def fill_in(game: Game, steps: TensorDictBase, key: Key, group: Key) -> None:
 def report(
     pick: Callable[[list], Tensor], game: Game, steps: TensorDictBase, key: Key, group: Key
 ) -> None:
-    """The game reports what `pick` takes from an agent's true masks so far, and the policy obeys."""
+    """The game reports what `pick` takes from an agent's masks so far, and the policy obeys."""
     shape, is_start = steps[key].shape, starts(steps)
     now, later = (x[key].view(*steps.shape, -1, shape[-1]) for x in (steps, steps["next"]))
     acts, arrives = (game.acts(group, x).view(now.shape[:-1]) for x in (steps, steps["next"]))

@@ -75,7 +75,7 @@ def _breaks(choice: Choice, action: Tensor, legal: Tensor) -> Tensor:
     """A head with no legal action may hold any."""
     heads = legal.split(choice.nvec, -1)
     acts = torch.cat([head.any(-1, True).expand_as(head) for head in heads], -1)
-    return per(acts & ~legal & _chosen(action, legal, choice), 1).any(-1)
+    return per(acts & ~legal & _chosen(action, legal, choice), 1).any(-1)  # type: ignore[operator]
 
 
 def _chosen(action: Tensor, legal: Tensor, choice: Choice) -> Tensor | None:

@@ -52,7 +52,7 @@ class Batch:
         self.entries = entries = {x.key: x.tensor for x in leaves(self.data)}
         self.depths = {x.key: x.holder.batch_dims for x in leaves(self.data)}
         self.readers = readers = Readers(loss, self.data)
-        self.masks = [found for key in self.entries if (found := self._as_mask(key))]
+        self.masks = [*filter(None, map(self._as_mask, entries))]
         read = {(x.kind, x.key[:-1]): x for x in self.masks if x.key in readers.validity}
         for mask in self.masks:
             if (other := read.get((mask.kind, mask.key[:-1]))) and mask.key not in readers.validity:
@@ -92,7 +92,8 @@ class Batch:
                 return None
             if key in readers.choices or _ACTION_MASK.search(name):
                 if key not in readers.choices and x.max() > 1:  # it lists indices
-                    return self.unread.append(key)
+                    self.unread.append(key)
+                    return None
                 return FoundMask(key, "actions" if x.ndim > self.ndim else "other", x.bool())
             if name == "turn" and x.dtype == torch.bool and self.ndim < depth == x.ndim:
                 return FoundMask(key, "turns", x)
