@@ -10,6 +10,7 @@ from pettingzoo.classic.tictactoe import tictactoe
 
 import torchrl_safe as safe
 from builders.collected import ALIVE, collect, dqn, padded, sample, wrapped
+from shared.teams import Sacrifice
 from support import NAN
 from torchrl_safe.envs import PettingZooBatch
 from torchrl_safe.testing import check_masks
@@ -157,9 +158,14 @@ def test_a_team_that_is_masked_at_its_first_death():
 
 def test_the_blank_dead_need_a_mask():
     batch = battle().clone().exclude(ALIVE, ("next", *ALIVE))
+    batch["agents", "action"].zero_()
     for state in (batch, batch["next"]):
         is_there = state["agents", "observation"].flatten(-2).any(-1, True)
         state["agents", "action_mask"] = is_there | (torch.arange(6) == 0)
-    assert [
-        "SMACv2" in x for x in said(batch.set(("agents", "action"), torch.zeros(1, 98, 4).long()))
-    ] == [True]
+    assert ["SMACv2" in x for x in said(batch)] == [True]
+
+
+def test_a_sacrifice_in_which_a_living_agent_sees_zeros():
+    batch = PettingZooBatch(Sacrifice, 8, seed=0).rollout(16, break_when_any_done=False)
+    assert not batch[ALIVE].all()
+    assert not said(batch) + said(batch.exclude("next")) + said(sample(batch, 64))
