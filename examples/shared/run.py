@@ -208,7 +208,8 @@ class Report:
         if not self.has_checked:
             reports = [check_masks(batch, loss) for batch in batches for loss in losses]
             for each in dict.fromkeys(each for report in reports for each in report.findings):
-                self.bar.write(f"check_masks: {each}")
+                if "forbids no action" not in each.message:  # as our stand-in for no mask does
+                    self.bar.write(f"check_masks: {each}")
             self.has_checked = True
 
     def record(self, batch: TensorDictBase) -> None:
