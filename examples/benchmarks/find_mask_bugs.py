@@ -18,7 +18,7 @@ from common.children import run_script
 from common.machine import hardware
 from mask_bugs.batches import LAYOUTS, Game
 from mask_bugs.bugs import BUGS, Bug
-from mask_bugs.games import HALVES, IN_TURNS, rollout
+from mask_bugs.games import COOPERATIVE, HALVES, IN_TURNS, rollout
 from races.timing import peak_bytes
 from torchrl_safe import own_turns
 from torchrl_safe.testing import check_masks
@@ -73,7 +73,9 @@ def measure(half: str, cache: Path) -> None:
     for title, wrappers in HALVES[half].items():
         for wrapper, build in wrappers.items():
             name = f"{title}, {wrapper}"
-            game = Game(rollout(build, cache / f"{name}.pt"), title in IN_TURNS)
+            game = Game(
+                rollout(build, cache / f"{name}.pt"), title in IN_TURNS, title in COOPERATIVE
+            )
             for layout, batch, losses in sound_batches(game):
                 findings = [x for loss in losses for x in check_masks(batch, loss).findings]
                 tally.update(sound=1, alarms=bool(findings))

@@ -159,7 +159,7 @@ BUGS = {
     "next mask copied, in a replay sample": (
         lambda s: (sample(copied(taxi(s), NEXT_LEGAL, LEGAL), 256), dqn()),
         LEGAL,
-        "a copy of the current one",
+        "copied to 'next'",
     ),
     "the environment's mask is late": (lambda s: (taxi(s, late), ppo()), LEGAL, "a step late"),
     "the environment's mask is stale": (lambda s: (taxi(s, now_and_then), None), LEGAL, "stale"),

@@ -73,7 +73,7 @@ def test_the_last_line_says_how_little_was_judged():
     )
     assert str(check_masks(taxi()[:3])).splitlines()[-1] == (
         "3 of 10 checks could run, with no findings. The others need a loss; steps in order; "
-        "more episodes; observations that recur, and decide the mask; more truncations."
+        "more episodes; more telling observations; more truncations."
     )
 
 
@@ -192,7 +192,7 @@ def ragged_class():
         (lambda: taxi()[:5].clone().set(MASK, torch.zeros(5)), None, "steps that count"),
         (lambda: sample(taxi(), 200), None, "steps in order"),
         (lambda: padded(taxi()), lambda: safe.masked(len), "a loss of ours or TorchRL's"),
-        (lambda: taxi()[:8], None, "observations that recur"),
+        (lambda: taxi()[:8], None, "more telling observations"),
         (lambda: tokens().exclude("attention_mask"), None, "an 'attention_mask'"),
         (lambda: taxi().clone().set("legal_moves", torch.full((1000, 2), 3)), None, "legal_moves"),
         (lambda: lazy_stack([taxi()[:3], taxi()[:5]]), None, "a batch of size [2, -1]"),

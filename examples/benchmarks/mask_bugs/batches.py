@@ -23,6 +23,7 @@ class Game:
 
     collected: TensorDictBase
     is_in_turns: bool
+    is_cooperative: bool
 
     @cached_property
     def steps(self) -> TensorDictBase:
@@ -98,6 +99,8 @@ class Game:
         )
         if self.has("next", *group, "done"):
             loss.set_keys(done=(*group, "done"), terminated=(*group, "terminated"))
+        if self.is_cooperative:
+            loss.make_value_estimator(cooperative=True)
         return loss
 
 

@@ -1,6 +1,7 @@
 """Bugs as a user would make them. Each edits a copy of the steps, and may find nothing to edit."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from mask_bugs.batches import IDS, LAYOUTS, VALID, Game, Key, padded
 
 Plant = Callable[[Game, TensorDictBase], TensorDictBase | None]
+
+SEEN = "observation|pixels|board|hash"
 
 
 class Bug(NamedTuple):
@@ -209,14 +212,19 @@ BUGS = {
     "agents' mask a step early": lives(lambda _, x, key: (x["next", key],) * 2, "a step"),
     "agents never revived": lives(never_revived, "never come back"),
     "team masked at its first death": lives(team_at_first_death, "first death"),
-    "one reward, copied to each agent": Bug(copies_of_one_reward, "reward", "cooperative"),
+    "one reward, copied to each agent": Bug(
+        copies_of_one_reward,
+        "reward",
+        "cooperative",
+        losses=lambda game: replace(game, is_cooperative=False).losses(),
+    ),
     "turn mask given to a loss": Bug(
         lambda game, steps: steps if game.needs_own_turns else None,
         "mask",
         "own_turns",
         losses=Game.losses,
     ),
-    "NaN in observations": Bug(partial(spoil, Game.observation), ".", "NaN"),
+    "NaN in observations": Bug(partial(spoil, Game.observation), SEEN, "NaN"),
     "NaN in rewards": Bug(
         partial(spoil, lambda game, x: ("next", *game.reward(x))), "reward", "NaN"
     ),
@@ -227,7 +235,7 @@ BUGS = {
     "padding mask inverted": padding_bug(lambda x: x[VALID].logical_not_(), "mask", "inverted"),
     "padding mask a step late": padding_bug(partial(shift, by=1), "mask", "a step", True),
     "padding mask a step early": padding_bug(partial(shift, by=-1), "mask", "a step"),
-    "slices joined without a mark": Bug(joined, ".", "joined", ("slices",), True),
+    "slices joined without a mark": Bug(joined, SEEN, "joined", ("slices",), True),
     "last steps repeated": Bug(until_all_are_done, "done", "break_when_all", ("padded",), True),
     "trajectories cut at deaths": Bug(as_collected, "traj_ids", "wrapper", ("padded",), True),
     "episode ended by a death": Bug(done_on_any, "terminated", "wrapper"),

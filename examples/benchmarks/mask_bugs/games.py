@@ -55,6 +55,7 @@ def chess() -> envs.EnvBase:
 
 KNIGHTS = "butterfly.knights_archers_zombies.knights_archers_zombies"
 PONG = "butterfly.cooperative_pong.cooperative_pong"
+SMALL_SCREEN = {"render_ratio": 16, "render_mode": "rgb_array"}  # without a mode, it stays black
 WALKERS = "sisl.multiwalker.multiwalker"
 
 # The halves were fixed before the checks were written, and those were built on the first alone.
@@ -73,7 +74,7 @@ HALVES = {
     "held out": {
         "connect four": pettingzoo("classic.connect_four.connect_four"),
         "Texas hold'em": pettingzoo("classic.rlcard_envs.texas_holdem"),
-        "pong": pettingzoo(PONG, "parallel_env", max_cycles=60, render_ratio=16),
+        "pong": pettingzoo(PONG, "parallel_env", max_cycles=60, **SMALL_SCREEN),
         "walkers": pettingzoo(WALKERS, "parallel_env", max_cycles=120, terminate_on_fall=False),
         "ChessEnv": {"TorchRL": chess},
         "navigation": vmas("navigation"),
@@ -85,6 +86,7 @@ HALVES = {
 
 
 IN_TURNS = ("tic-tac-toe", "Leduc", "Go", "connect four", "Texas hold'em", "Hanabi")
+COOPERATIVE = ("walkers",)  # each agent gets a copy of one reward, so a sound loss is told so
 
 
 def play(env: envs.EnvBase, state: TensorDictBase) -> TensorDictBase:

@@ -1,7 +1,5 @@
 """The symptoms of a wrong action mask. In a game of turns, only the mover's mask is judged."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -47,19 +45,22 @@ def forbidden_actions(legal: Legal) -> Verdict:
     if (chosen := _chosen(action[first][None], keep[first][None], choice)) is None:
         return "actions that fit the mask, or a loss that tells their heads"
 
-    def breaks(mask: Tensor) -> Tensor:
-        return by_row(partial(_breaks, choice), part.ndim, action, mask) & acts
+    def is_illegal(action: Tensor, mask: Tensor) -> Tensor:
+        """A head with no legal action may hold any."""
+        heads = [head.any(-1, True) & ~head for head in mask.split(choice.nvec, -1)]
+        return per(torch.cat(heads, -1) & _chosen(action, mask, choice), 1).any(-1)  # type: ignore[operator]
 
     def is_cured_by(mask: Tensor, among: Tensor) -> bool:
-        return count(where & among) >= 5 and not (breaks(mask) & among).any()
+        remain = by_row(is_illegal, part.ndim, action, mask) & acts & among
+        return count(where & among) >= 5 and not remain.any()
 
-    if not (where := breaks(keep)).any():
+    if not (where := by_row(is_illegal, part.ndim, action, keep) & acts).any():
         return None
     is_next = legal.goes_on.any() and not (legal.goes_on & legal.changes).any()
     is_next &= count(where) >= 5 and len(head(acts, legal.now).unique()) > 2
     if is_next or is_cured_by(part.previous(legal.at_last_turn(keep)), legal.has_earlier):
         cause = f"it is a step off, as the mask from after the move is. {_CURE}"
-    elif is_cured_by(~keep, acts):
+    elif count(head(acts, keep)) > 2 * keep.shape[-1] and is_cured_by(~keep, acts):
         cause = "it is inverted, or additive. True must mean legal."
         cause += " Or it is from after the move: steps in order would tell." * bool(part.lack)
     elif is_cured_by(part.following(keep), part.linked & part.following(acts)):
@@ -69,13 +70,6 @@ def forbidden_actions(legal: Legal) -> Verdict:
         cause += "policy this key; for `init_random_frames`, add TorchRL's ActionMask transform."
     is_sure = len(choice.nvec) > 1 or choice.is_subset or not (chosen.sum(-1) > 1).any()
     return finding(legal.key, where, _FORBIDS + cause, is_sure=is_sure)
-
-
-def _breaks(choice: Choice, action: Tensor, legal: Tensor) -> Tensor:
-    """A head with no legal action may hold any."""
-    heads = legal.split(choice.nvec, -1)
-    acts = torch.cat([head.any(-1, True).expand_as(head) for head in heads], -1)
-    return per(acts & ~legal & _chosen(action, legal, choice), 1).any(-1)  # type: ignore[operator]
 
 
 def _chosen(action: Tensor, legal: Tensor, choice: Choice) -> Tensor | None:
@@ -135,16 +129,14 @@ def mask_set_once(legal: Legal) -> Verdict:
             return finding(legal.key, acts, text)
     kinds = len((masks + head(acts, part.who)).unique()) / len(head(acts, part.who).unique())
     # A task may forbid the same actions throughout, but hardly a game of turns.
-    if kinds == 1 and (part.turns is None or len(masks.unique()) > 1):
+    if kinds == 1 and (len(masks.unique()) > 1 or not (part.turns or ("turn",) in part.entries)):
         return "a mask that varies"
     has_moved = moves & legal.at_last_turn(acts)
     for before, among in ((legal.now, moves), (legal.at_last_turn(legal.now), has_moved)):
         is_telling = count(among) >= 50 and (not 1 < kinds < 3 or part.linked.any())
         if is_telling and not (among & (before != legal.later)).any():
-            text = (
-                "changes at none of {}. Probably it is set at reset only, or 'next' holds a copy "
-            )
-            return finding(legal.key, among, f"{text}of the current one. {_CURE}")
+            text = "changes at none of {}. Probably it is set at reset only, or copied to 'next'. "
+            return finding(legal.key, among, text + _CURE)
     return None
 
 
@@ -170,8 +162,21 @@ def stale_mask(legal: Legal) -> Verdict:
     if count(has_moved & first) >= 10 and rates[0] < 0.1 and min(rates[1:]) > 0.75:
         text = "changes at most moves, but not at the first: at {}. Probably it is a move late. "
         return finding(legal.key, has_moved & first, text + _CURE)
-    is_judged = _repeated(among, after) >= 10 and len(clashes) < 5
-    return None if is_judged else "observations that recur, and decide the mask"
+    vectors = [key for key in part.seen if 1 < part.entries[key].shape[part.ndim :].numel() <= 1024]
+    if not vectors or count(has_moved) < 100 or count(is_fresh) < 10 or legal.keep.shape[-1] > 1024:
+        return None if _repeated(among, after) >= 10 > len(clashes) else "more telling observations"
+    seen = legal.at_last_turn(part.entries[vectors[0]]), part.entries[("next", *vectors[0])]
+    before, own = (_misfit(head(has_moved, x), head(has_moved, legal.next).bool()) for x in seen)
+    text = "fits the previous observation far better than its own at {}. Probably it is late. "
+    return finding(legal.key, is_fresh & (before < own / 2 - 2), text + _CURE)
+
+
+def _misfit(observations: Tensor, masks: Tensor) -> float:
+    """The squared error of a ridge regression, on each row as if that had been left out."""
+    x, y = (per(each[:2048], 1).float() for each in (observations, masks))
+    x, y = (x - x.mean(0)) / (x.std(0) + 1e-6), y - y.mean(0)
+    fit = torch.linalg.solve_ex(x.T @ x + torch.eye(x.shape[1]), x.T).result
+    return float(((y - x @ (fit @ y)) / (1 - (x * fit.T).sum(1, True))).clamp(-1, 1).square().sum())
 
 
 def _repeated(among: Tensor, states: Tensor) -> int:
@@ -182,6 +187,3 @@ def _clashes(among: Tensor, states: Tensor, masks: Tensor) -> Tensor:
     """The states that come with more than one mask."""
     states, order = head(among, states).sort()
     return states[1:][(states.diff() == 0) & (head(among, masks)[order].diff() != 0)].unique()
-
-
-SYMPTOMS = (forbidden_actions, wrong_next_mask, mask_set_once, stale_mask)

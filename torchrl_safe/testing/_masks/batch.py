@@ -60,8 +60,8 @@ class Batch:
                 mask.kind = mask.kind if mask.keep.shape == other.keep.shape else "other"
         # The observations are the networks' inputs, or without any, whatever "next" holds too.
         named = [*(x.key for x in self.masks), *readers.keys.values()]
-        named += [key for key in entries if key[0] == "next"]
-        keys = [k for k in entries if k not in named and not _NO_OBSERVATION.search(k[-1])]
+        keys = [k for k in entries if k[0] != "next" and not _NO_OBSERVATION.search(k[-1])]
+        keys = [key for key in keys if key not in named]
         paired = [k for k in keys if ("next", *k) in entries or k[-1] == "observation"]
         self.observations = [*filter(readers.is_input, keys)] or paired
         self.hashed = cache(lambda key, ndim: fingerprint(entries[key], ndim))

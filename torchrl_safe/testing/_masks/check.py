@@ -47,8 +47,8 @@ def check_masks(batch: TensorDictBase, loss: Callable | None = None) -> MaskRepo
             return _report(refused, [("the masks", "a batch that the loss can read")])
         checks = list(_checks(view) if view.steps.counts.any() else _run((), view, nothing_kept))
         found = {x.key: x for _, x in checks if isinstance(x, Finding)}  # groups may share an entry
-        findings = [*found.values()] or _refusal(view, partial(view.readers.read, view.whole))
-        return _report(findings, checks, view)
+        read = partial(view.readers.read, view.whole)
+        return _report([*found.values()] or _refusal(view, read), checks, view)
 
 
 def _run(key: Key, subject: Any, *symptoms: Callable[[Any], Verdict]) -> Iterator[Check]:
@@ -78,7 +78,9 @@ def _checks(view: View) -> Iterator[Check]:
             yield from _run(part.group, part, episodes.uncredited_sacrifices)
     for mask in view.masks_of("actions"):
         if (part := view.part_of(mask.key)) in view.parts:
-            yield from _run(mask.key, legal := actions.Legal(mask, part), *actions.SYMPTOMS)
+            late = actions.wrong_next_mask, actions.mask_set_once, actions.stale_mask
+            legal = actions.Legal(mask, part)
+            yield from _run(mask.key, legal, actions.forbidden_actions, *late)
             yield from _run(mask.key, legal, actions.filled_in_truncations)
     yield from _run((), view, values_that_are_not_finite)
     yield from ((quoted(key), "dense masks and entries") for key in view.unread)
@@ -119,9 +121,8 @@ def unread_masks(view: View) -> Verdict:
             text += "validity mask. Give the loss what `own_turns` makes of each player's steps."
             return finding(mask.key, part.real & ~mask.keep, text)
         if mask.kind != "turns" and (cure := _cure_for_unread(view, mask)):
-            by_loss = part.spread(view.by_loss.valid.spread_over(view.whole))
-            counted = by_loss if mask in part.masks else part.counts
-            keep = per(mask.keep, part.ndim)
+            keep, by_loss = per(mask.keep, part.ndim), view.by_loss.valid.spread_over(view.data)
+            counted = part.spread(by_loss) if mask in part.masks else part.counts
             # One that keeps none of what counts is another mask's inverse, or another player's.
             if (where := counted & ~keep.all(-1)).any() and (counted & keep.any(-1)).any():
                 text = f"masks something at {{}}. {readers.name} does not read it. {cure}"

@@ -61,7 +61,7 @@ class Part:
 
     def __init__(self, view: View, group: Key, shape: torch.Size, kind: str) -> None:
         self.view, self.group, self.shape, self.ndim = view, group, shape, len(shape)
-        self.is_team = kind in ("agents", "turns")
+        self.is_team, data = kind in ("agents", "turns"), view.data
         self.following, self.previous = (partial(x, dim=view.time) for x in (following, previous))
         homes = [group, *(view.by_loss.valid.owners.listed or () if not group else ())]
         self.entries = {
@@ -75,10 +75,8 @@ class Part:
         self.masks = [mask for mask in masks if mask.kind != "turns"]
         self.turns = next((mask for mask in masks if mask.kind == "turns"), None)
         self.reading = reading = self._read(view.by_loss)
-        self.real, self.counts, self.bootstraps = (
-            self.spread(x.spread_over(reading.data))
-            for x in (reading.steps, reading.valid, reading.bootstraps)
-        )
+        read = reading.steps, reading.valid, reading.bootstraps
+        self.real, self.counts, self.bootstraps = (self.spread(x.spread_over(data)) for x in read)
         self.done, self.ends = ~self.spread(~reading.done), self.spread(reading.ends)
         self.steps_dims, agents = tuple(range(view.ndim)), shape[view.ndim :]
         self.who = torch.arange(agents.numel(), dtype=torch.int32).view(agents).expand(shape)
