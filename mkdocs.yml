@@ -9,6 +9,7 @@ nav:
       - Moving from TorchRL: from-torchrl.md
       - TorchRL's trainers: trainers.md
       - The example scripts: examples.md
+      - Environments: environments.md
       - Games: games.md
       - Actions of several parts: actions.md
       - Multi-agent: multi-agent.md
