@@ -91,8 +91,8 @@ class Controls:
     def draw(self, random: np.random.Generator, count: int, legal: np.ndarray | None) -> np.ndarray:
         """Uniform between two bounds, and otherwise normal."""
         shape, is_bounded = (count, *self.low.shape), np.isfinite(self.low) & np.isfinite(self.high)
-        ends = (np.where(is_bounded, end, 0) for end in (self.low, self.high))
-        drawn = np.where(is_bounded, random.uniform(*ends, size=shape), random.normal(size=shape))
+        low, high = (np.where(is_bounded, end, 0) for end in (self.low, self.high))
+        drawn = np.where(is_bounded, random.uniform(low, high, shape), random.normal(size=shape))
         return drawn.astype(self.low.dtype).clip(self.low, self.high)
 
 

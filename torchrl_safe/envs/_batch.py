@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ._actions import Actions
 
 Key = tuple[str, ...]
-ENDS = (("done",), ("terminated",), ("truncated",))
+ENDS: tuple[Key, ...] = (("done",), ("terminated",), ("truncated",))
 
 
 class Batch(EnvBase):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from torchrl.envs.utils import MarlGroupMapType, check_marl_grouping
 
-GroupMap = Mapping[str, Sequence[Hashable]] | MarlGroupMapType
+GroupMap: TypeAlias = Mapping[str, Sequence[Hashable]] | MarlGroupMapType
 TAKEN = ("done", "terminated", "truncated", "reward", "state", "won", "next", "collector")
 
 

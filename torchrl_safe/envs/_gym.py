@@ -54,15 +54,15 @@ class GymBatch(Games):
         self._name = name = game.spec.id if game.spec else type(game.unwrapped).__name__
         actions = actions_of({name: game.action_space}, (), float_dtype())
         observations = Observations({name: game.observation_space}, ("observation",), ())
-        specs, first = dict(observations.specs), game.reset()
+        specs, (observation, info) = dict(observations.specs), game.reset()
         self.mask_source, self._has_method = None, game.has_wrapper_attr("action_masks")
         if isinstance(actions, Choices):
-            self.mask_source, _ = self._find_mask(0, *first, is_terminal=False)
+            self.mask_source, _ = self._find_mask(0, observation, info, is_terminal=False)
             if self.mask_source is not None:
                 specs["action_mask",] = actions.mask_spec
         self._declare({(): actions}, specs, rewarded=[()])
         self._write = observations.writer(self._arrays, 0)
-        self._show(0, *first, is_terminal=False)
+        self._show(0, observation, info, is_terminal=False)
         self._set_seed(seed)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -74,8 +74,8 @@ class GymBatch(Games):
         for key in ENDS:
             self._arrays[key][wanted] = False
         for copy in wanted.nonzero()[0].tolist():
-            first = self.games[copy].reset(seed=self._seeds.pop(copy, None))
-            self._show(copy, *first, is_terminal=False)
+            observation, info = self.games[copy].reset(seed=self._seeds.pop(copy, None))
+            self._show(copy, observation, info, is_terminal=False)
 
     def _play(self, actions: Mapping[Key, np.ndarray], wanted: np.ndarray) -> None:
         arrays, decode, chosen = self._arrays, self._actions[()].decode, actions[()]

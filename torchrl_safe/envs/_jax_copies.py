@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._actions import Choices, actions_of
+from ._actions import Actions, Choices, actions_of
 from ._batch import Key, float_dtype
 from ._groups import by_prefix
 from ._jax_rules import Rules, State
@@ -30,7 +30,7 @@ class Copies:
         self.rules, self.game, self.count = rules, rules.game, count
         groups = by_prefix(self.game.agents)
         self.group_map = groups if len(groups) > 1 else {"agents": list(self.game.agents)}
-        self.actions = {
+        self.actions: dict[Key, Actions] = {
             (name,): actions_of(
                 {agent: _as_gymnasium(self.game.action_space(agent)) for agent in agents},
                 (len(agents),),
@@ -83,9 +83,12 @@ class Copies:
         # `step` would start the next episode by itself, and lose the last state of this one.
         step = self.game.step_env(now, state, self._moves(before, actions))
         observations, state, rewards, dones, _ = step
-        done, was_alive = dones["__all__"], {}
-        for name, agents in self.group_map.items():
-            was_alive |= dict(zip(agents, before[name, "mask"], strict=True))
+        done = dones["__all__"]
+        was_alive = {
+            agent: before[name, "mask"][index]
+            for name, agents in self.group_map.items()
+            for index, agent in enumerate(agents)
+        }
         has_left = jnp.where(done, ~self._stack(was_alive), self._stack(dones))
         entries = self._view(state, observations, self.rules.alive(state, has_left))
         entries |= self._outcome(self._stack(rewards), done, self.rules.is_out_of_time(state))
@@ -97,7 +100,7 @@ class Copies:
 
     def _moves(self, entries: Entries, actions: Entries) -> dict[str, Array]:
         """Each agent's action. One who does not act does nothing, whatever the policy wrote."""
-        moves = {}
+        moves: dict[str, Array] = {}
         for name, agents in self.group_map.items():
             action, legal = actions[name,], entries.get((name, "action_mask"))
             idle = legal.argmax(-1) if legal is not None and action.ndim == 1 else 0

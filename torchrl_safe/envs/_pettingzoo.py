@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
+from torchrl.data import TensorSpec
 
 from ._actions import Actions, Choices, actions_of
 from ._batch import Key, flags, float_dtype
@@ -71,7 +72,8 @@ class PettingZooBatch(Games):
 
     def _lay_out(self, game: ParallelEnv | AECEnv, first: Step) -> None:
         actions: dict[Key, Actions] = {}
-        observations, specs = {}, {}
+        observations: dict[Key, Observations] = {}
+        specs: dict[Key, TensorSpec] = {}
         for name, agents in self.group_map.items():
             group, shape = (name,), (len(agents),)
             spaces = {str(agent): game.action_space(agent) for agent in agents}
