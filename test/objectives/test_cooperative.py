@@ -103,6 +103,16 @@ def test_whoever_is_there_gets_the_whole_return(name, middle):
     close(targets(name, data), torch.tensor([[15], [14], [12], [8]]) * torch.tensor(alive))
 
 
+@pytest.mark.parametrize("name", ["GAE", "TD1Estimator", "TDLambdaEstimator"])
+def test_one_who_is_truncated_alone_gets_the_whole_return(name):
+    alive, value = [[T, T], [T, F]], [[5.0, 7], [11, 13]]
+    ends = {"done": [[F, T], [T, F]], "terminated": [[F, F], [T, F]]}
+    data = episode(
+        alive, [1.0, 2], value, [[11.0, 13], [0, 0]], next_alive=[[T, F], [F, F]], **ends
+    )
+    close(targets(name, data), [[3, 3], [2, 0]])
+
+
 def test_a_replay_samples_neighbours_say_nothing_of_deaths():
     data = episode([[T, T], [T, F]], 0.0, 0.0, [[2.0, 4], [2, 4]])[0]
     close(estimator("TD0Estimator", gamma=1)(data.copy())["value_target"][0, :, 0], [2, 4])

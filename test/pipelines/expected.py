@@ -31,6 +31,7 @@ class Truth:
 
     source: object
     is_recurrent: bool
+    has_rows: bool = False  # a flat batch may be shuffled, so its one-step targets see no further
 
     def head(self, name, step, agent, is_next=False):
         seen = [step.next_views[agent]] if is_next else []
@@ -59,18 +60,29 @@ class Truth:
         log_probs = self.log_probs(step, agent, is_next)
         return np.exp(log_probs) @ (q[self.legal(step, agent, is_next)] - log_probs)
 
-    def survivors(self, step):
-        game = self.source.game
-        if step.dying and game.terminates_team_at_first_death and self.source.has_team_flags:
+    def survivors(self, steps, sees_following=False):
+        """Those who have a value after the last of `steps`.
+
+        One who joined since the first is masked there. So it counts only if the batch shows the
+        following step, or if nobody else is left.
+        """
+        step, source = steps[-1], self.source
+        if step.dying and source.game.terminates_team_at_first_death and source.has_team_flags:
             return []
-        return [agent for agent in step.next_views if agent not in step.dying]
+        there = [agent for agent in step.next_views if agent not in step.dying]
+        if sees_following and source.has_team_reward:
+            return [agent for agent in there if agent not in step.out_of_time]
+        return [agent for agent in there if agent in steps[0].views] or there
 
     def reward(self, step, agent):
         return sum(step.rewards.values()) if self.source.has_team_reward else step.rewards[agent]
 
-    def worth(self, value, step, agent, is_next=False):
-        """An agent's value; if it is absent, its team's mean under the team's reward, or else 0."""
-        there = self.survivors(step) if is_next else list(step.views)
+    def worth(self, value, step, agent, survivors=None):
+        """An agent's value; if it is absent, its team's mean under the team's reward, or else 0.
+
+        Given the `survivors`, it is that of the next state.
+        """
+        is_next, there = survivors is not None, list(step.views) if survivors is None else survivors
         if agent in there:
             return value(step, agent, is_next)
         if there and self.source.has_team_reward:
@@ -89,7 +101,8 @@ class Truth:
     def lambda_return(self, steps, agent, lmbda):
         total = self.worth(self.state_value, steps[0], agent)
         for k, step in enumerate(steps):
-            later = GAMMA * self.worth(self.state_value, step, agent, is_next=True)
+            there = self.survivors([step], sees_following=step is not steps[-1])
+            later = GAMMA * self.worth(self.state_value, step, agent, there)
             error = self.reward(step, agent) + later - self.worth(self.state_value, step, agent)
             total += (GAMMA * lmbda) ** k * error
         return total
@@ -98,8 +111,9 @@ class Truth:
         rewards = sum(GAMMA**k * self.reward(step, agent) for k, step in enumerate(steps))
         return rewards + GAMMA ** len(steps) * last_value
 
-    def bootstrapped(self, value, steps, agent):
-        return self.n_step_return(steps, agent, self.worth(value, steps[-1], agent, is_next=True))
+    def bootstrapped(self, value, steps, agent, sees_following=False):
+        last_value = self.worth(value, steps[-1], agent, self.survivors(steps, sees_following))
+        return self.n_step_return(steps, agent, last_value)
 
     def acts(self, found, horizon=None):
         """For each action that was taken: its place, its agent, and the steps from it on."""
@@ -125,8 +139,12 @@ def lambda_returns(truth, found, n_steps):
 
 
 def td0(truth, found, n_steps):
-    acts = truth.acts(found, n_steps)
-    return {(at, i): truth.bootstrapped(truth.state_value, steps, i) for at, i, steps in acts}
+    return {
+        (at, i): truth.bootstrapped(
+            truth.state_value, steps[:n_steps], i, truth.has_rows and len(steps) > n_steps
+        )
+        for at, i, steps in truth.acts(found)
+    }
 
 
 def ppo(truth, found, n_steps, whole=None):
@@ -169,7 +187,7 @@ def qmix(truth, found, n_steps):
     for steps in {place: steps for place, _, steps in truth.acts(found, n_steps)}.values():
         first, last = steps[0], steps[-1]
         chosen = mixed({i: truth.chosen("q", first, i) for i in first.views}, first.state)
-        best = {i: truth.best_q(last, i, is_next=True) for i in truth.survivors(last)}
+        best = {i: truth.best_q(last, i, is_next=True) for i in truth.survivors(steps)}
         later = mixed(best, last.next_state) if best else 0
         errors.append(chosen - truth.n_step_return(steps, None, later))
     return {"loss": np.mean(np.square(errors))}

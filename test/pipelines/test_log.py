@@ -77,8 +77,9 @@ def delivered(source, way, is_recurrent):
 def test_pipeline(source, way, reader, network):
     source, way, reader = SOURCES[source], WAYS[way], READERS[reader]
     is_recurrent = network != "plain"
-    module, truth = built(source, reader, is_recurrent), expected.Truth(source, is_recurrent)
+    module = built(source, reader, is_recurrent)
     data, stretches = delivered(source, way, is_recurrent)
+    truth = expected.Truth(source, is_recurrent, has_rows=data.ndim > 1)
     if network == "unstored":
         states = [source.game.key(f"{role}_state") for role in MEMORIES]
         data = data.exclude(*states, *[("next", key) for key in states])

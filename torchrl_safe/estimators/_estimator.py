@@ -151,7 +151,7 @@ class Estimator(BatchModule):
         if fitted is not None:
             batch = batch.within(batch.valid.within(fitted.clone()))
             data.set(SHIFTED, fitted)
-        value, next_value = batch.valid.clear(value), batch.valid.clear(next_value)
+        value, next_value = batch.valid.clear(value), batch.valid_next.clear(next_value)
         data.set(key, value).set(next_key, next_value)
         return value, next_value, batch
 

@@ -57,6 +57,8 @@ def restart_next(later: TensorDictBase, batch: Reading, networks: Sequence[nn.Mo
         jumps = any_within(changes, batch.data.batch_dims)
     own = batch.flag(("next", "is_init"))
     starts = either(_starts(batch, networks), jumps, own if own is None else batch.valid.clear(own))
+    if batch.taking_over is not None and starts.ndim > batch.data.batch_dims:
+        starts = either(starts, batch.taking_over)
     later.set("is_init", _in_shape(starts, batch.data.get("is_init"), batch))
 
 

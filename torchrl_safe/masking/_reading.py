@@ -214,11 +214,17 @@ class Reading:
         """The steps or agents that count, and whose next state has a value."""
         key = self.key("terminated")
         key = key if self.data.get(key, None) is not None else self.key("done")
-        return self.staying.within_mask_at(~self.terminated, self.data, key)
+        goes_on = ~self.terminated
+        if self.lengths is not None and not self.is_team:
+            goes_on = either(goes_on, self._truncated_alone)
+        return self.staying.within_mask_at(goes_on, self.data, key)
 
     @_once
     def staying(self) -> Validity:
-        """The agents that count, and have not left by the next state unless they were truncated."""
+        """The agents that count, and have not left by the next state unless they were truncated.
+
+        Under a shared return they are those whose next values are the team's.
+        """
         if not self.valid.is_per_agent(self.data):
             return self.valid
         there = self.next_mask
@@ -226,7 +232,28 @@ class Reading:
             there = later if there is None else there & later
         if there is None:
             return self.valid
-        return self.valid.within(either(there, self._truncated_agents(there)))
+        staying = self.valid.within(either(there, self._truncated_agents(there)))
+        if not self.is_team or self.next_mask is None:
+            return staying
+        # If all leave and the episode goes on, only those who take over have a value.
+        dims, keep = self.data.batch_dims, staying.spread_over(self.data)
+        hands_over = any_within(self.valid.spread_over(self.data), dims) & ~any_within(keep, dims)
+        hands_over = both(hands_over, ~any_within(self.terminated, dims))
+        return staying.keeping(either(keep, both(hands_over, self.next_mask)))
+
+    @_once
+    def taking_over(self) -> Tensor | None:
+        """The agents that are masked now, and yet carry their team's value in the next state."""
+        if self.staying is self.valid or not self.is_team or self.next_mask is None:
+            return None
+        return both(self.staying.spread_over(self.data), ~self.valid.spread_over(self.data))
+
+    @_once
+    def valid_next(self) -> Validity:
+        """Those whose next state is no masked position: who counts, and who takes over."""
+        if self.taking_over is None:
+            return self.valid
+        return self.valid.keeping(either(self.taking_over, self.valid.keep))
 
     @_once
     def next_mask(self) -> Tensor | None:
@@ -241,14 +268,10 @@ class Reading:
 
     def _truncated_agents(self, there: Tensor) -> Tensor:
         """Those whom a time limit removed. Their group's flags tell, or else the team's."""
+        if self._truncated_alone is not None:
+            return self._truncated_alone
         dims = self.data.batch_dims
-        group = [(), *[key[:-1] for key in self.masks if key[:-1] and key != VALID]][-1]
-
-        def own(name: str) -> Tensor | None:
-            flags = (self.flag(key) for key in (("next", *group, name), self.key(name)))
-            return next((x for x in flags if x is not None and x.shape == there.shape), None)
-
-        terminated, truncated, done = own("terminated"), own("truncated"), own("done")
+        terminated, truncated, done = map(self._own_flag, ("terminated", "truncated", "done"))
         if truncated is None:
             truncated = self.done if done is None else done
             # PettingZoo's mask loses everyone at a time limit. One that keeps some names the dead.
@@ -256,6 +279,22 @@ class Reading:
             keeps_some = any_within(self.valid.clear(there), dims)
             truncated = both(truncated, ~(is_over & keeps_some))
         return both(truncated, ~(self.terminated if terminated is None else terminated))
+
+    @_once
+    def _truncated_alone(self) -> Tensor | None:
+        """The agents' `truncated`, if it is their only flag.
+
+        It outranks the team's `terminated`, which after an n-step sum may be that of a later step.
+        """
+        is_only = self.valid.is_per_agent(self.data) and self._own_flag("terminated") is None
+        return self._own_flag("truncated") if is_only else None
+
+    def _own_flag(self, name: str) -> Tensor | None:
+        """The flag of that name under "next", if there is one for each agent."""
+        group = [(), *[key[:-1] for key in self.masks if key[:-1] and key != VALID]][-1]
+        flags = (self.flag(key) for key in (("next", *group, name), self.key(name)))
+        shape = self.valid.spread_over(self.data).shape
+        return next((x for x in flags if x is not None and x.shape == shape), None)
 
     # ---- Teams
 
@@ -452,6 +491,16 @@ def agents_groups(data: TensorDictBase) -> list[Key]:
     """The nested tensordicts of `data` that have a mask for each of their agents."""
     names = [name for name in data.keys() if name != "next"]  # noqa: SIM118
     return [(name,) for name in names if _has_agents_mask(data, (name,))]
+
+
+def not_absent(data: TensorDictBase, group: Key) -> Tensor | None:
+    """Who of `group` is alive, or only waits for its turn; None if it has no agents' mask."""
+    if not group or not _has_agents_mask(data, group):
+        return None
+    mask, done = data.get((*group, "mask")), data.get((*group, "done"), None)
+    if done is None or done.numel() != mask.numel():
+        return mask
+    return mask | (done.reshape(mask.shape) == 0)
 
 
 def _is_split_rollout(data: TensorDictBase) -> bool:

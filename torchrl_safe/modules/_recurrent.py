@@ -15,6 +15,7 @@ from .._public import public
 from ..functional._mask import Mask, as_bool
 from ..functional._recurrence import States, run_one_step, run_sequences
 from ..masking._entries import path, require
+from ..masking._reading import not_absent
 from ..masking._validity import pad_right
 
 
@@ -168,9 +169,12 @@ class _StatePrimer(TensorDictPrimer):
     def _step(self, now: TensorDictBase, later: TensorDictBase) -> TensorDictBase:
         """Along time, a single agent that restarts takes up its stored state, which must be 0."""
         later = super()._step(now, later)
-        if "is_init" in later and later.get("is_init").numel() > later.numel():
-            for key in self._states.keys(True, True):
-                state = later.get(key)
+        has_own_starts = "is_init" in later and later.get("is_init").numel() > later.numel()
+        for key in self._states.keys(True, True):
+            state, keep = later.get(key), not_absent(now, path(key)[:-1])
+            if keep is not None:  # it may come back, or have yet to join
+                later.set(key, state := Mask(pad_right(keep, state.ndim)).clear(state))
+            if has_own_starts:
                 starts = pad_right(_starts(later, state.shape[:-2]), state.ndim)
                 later.set(key, Mask(~starts).clear(state))
         return later

@@ -61,5 +61,7 @@ def unrolled(
     later = later.copy()
     for key in keys:
         state = first.get(("next", *key)).squeeze(1)
-        later.set(key, state.new_zeros(starts.shape + state.shape[1:]).index_put_(places, state))
+        state = state.new_zeros(starts.shape + state.shape[1:]).index_put_(places, state)
+        is_own = batch.taking_over is not None and state.ndim > batch.taking_over.ndim + 1
+        later.set(key, batch.valid.clear(state) if is_own else state)  # who takes over starts at 0
     return later

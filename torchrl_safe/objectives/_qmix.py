@@ -58,7 +58,7 @@ class QMixerLoss(QLearning, multiagent.QMixerLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss of TorchRL's class. Writes the priorities, 0 where masked."""
         batch, evaluate = self._reading(tensordict), self._q_function(self._mixer_reads_more())
-        batch.cooperative = False  # the mixer's value is the team's, whatever the option says
+        batch.cooperative = True  # the mixer's value is the team's, whatever the option says
         now = inputs(batch, self.local_value_network, self.mixer_network)
         q = evaluate(now, self.local_value_network_params, batch.valid, is_trained=True)
 

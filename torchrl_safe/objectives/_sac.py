@@ -140,7 +140,8 @@ class DiscreteSACLoss(Tempered, objectives.DiscreteSACLoss):
             going_on = batch.valid.within_mask_at(~batch.done, batch.data, batch.key("done"))
             counted = batch.within(going_on)
         later = unrolled(next_inputs(counted, actor, critic), batch, actor, params)
-        dist = self._policy(later, counted.valid)  # first, since a critic may read what it writes
+        there = counted.valid_next
+        dist = self._policy(later, there)  # first, since a critic may read what it writes
         targets = self.target_qvalue_network_params
         if missing_states(batch, critic):  # each critic has its own
             each = [
@@ -149,7 +150,7 @@ class DiscreteSACLoss(Tempered, objectives.DiscreteSACLoss):
             q = torch.cat([self._q_values(*pair) for pair in each])
         else:
             q = self._q_values(later, targets)
-        return bootstrap(self, batch, batch.valid, counted.valid.clear(_soft_value(dist, q, alpha)))
+        return bootstrap(self, batch, batch.valid, there.clear(_soft_value(dist, q, alpha)))
 
     def _fit_critics(
         self,
