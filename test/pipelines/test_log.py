@@ -18,6 +18,7 @@ from pipelines.readers import READERS
 from pipelines.sources import SOURCES, TEAM_GAMES, played, with_team_reward
 from pipelines.ways import WAYS
 from support import VERSION, close
+from torchrl_safe.testing import assert_no_leak
 
 pytestmark = [
     pytest.mark.xdist_group("pipelines"),  # the cells share their batches
@@ -132,3 +133,10 @@ def test_split_trajs_makes_a_row_of_each_step_after_a_death():
     data, _ = played(TEAM_GAMES["done_on_all"], False, 2, WAYS["split_trajs"].collector)
     starts_with_dead = ~data["agents", "mask"][:, 0].all(-1)
     assert starts_with_dead.any() and not data["collector", "mask"][starts_with_dead, 1:].any()
+
+
+def test_the_audit_leaves_the_first_state_of_one_who_takes_over_alone():
+    source = SOURCES["pettingzoo_batch-team_reward"]
+    data = delivered(source, WAYS["rollout"], False)[0][8:13]
+    assert not (data["agents", "mask"] & data["next", "agents", "mask"]).any(-1)[2]
+    assert_no_leak(built(source, READERS["dqn"], False), data, ("agents", "mask"))

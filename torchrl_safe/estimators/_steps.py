@@ -46,10 +46,11 @@ class Steps(NamedTuple):
             )
 
         if value is not None and (later := batch.at_following_step) is not None:
-            is_back = later & ~batch.valid.spread_over(data)
+            alive = batch.valid.spread_over(data)
+            is_back, has_left = later & ~alive, alive & ~later
             next_value = there.keeping(is_back).clear(batch.at_next_state(value), next_value)
             # One who was truncated alone has no value at that step to cancel its next one.
-            there = there.keeping(either(is_back, there.within(later).keep))
+            there = there.keeping(either(is_back, there.within(~has_left).keep))
         if batch.lengths is not None:
             teams_own(with_ndim(batch.lengths, next_value.ndim).float(), batch, UNEVEN_SUMS)
             gamma = shared(gamma, batch.valid, data) if gamma.shape[dims] > 1 else gamma

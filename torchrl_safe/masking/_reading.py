@@ -221,10 +221,14 @@ class Reading:
 
     @_once
     def staying(self) -> Validity:
-        """The agents that count, and have not left by the next state unless they were truncated.
+        """The agents that count and have not left by the next state, and those who take over."""
+        if self.taking_over is None:
+            return self._not_gone
+        return self._not_gone.keeping(either(self.taking_over, self._not_gone.keep))
 
-        Under a shared return they are those whose next values are the team's.
-        """
+    @_once
+    def _not_gone(self) -> Validity:
+        """The agents that count, and are in the next state or were truncated."""
         if not self.valid.is_per_agent(self.data):
             return self.valid
         there = self.next_mask
@@ -232,21 +236,23 @@ class Reading:
             there = later if there is None else there & later
         if there is None:
             return self.valid
-        staying = self.valid.within(either(there, self._truncated_agents(there)))
-        if not self.is_team or self.next_mask is None:
-            return staying
-        # If all leave and the episode goes on, only those who take over have a value.
-        dims, keep = self.data.batch_dims, staying.spread_over(self.data)
-        hands_over = any_within(self.valid.spread_over(self.data), dims) & ~any_within(keep, dims)
-        hands_over = both(hands_over, ~any_within(self.terminated, dims))
-        return staying.keeping(either(keep, both(hands_over, self.next_mask)))
+        return self.valid.within(either(there, self._truncated_agents(there)))
+
+    @_once
+    def hands_over(self) -> Tensor | None:
+        """`[*batch]`: where all who share a return leave, and yet it is not terminated."""
+        if self._not_gone is self.valid or not self.is_team or self.next_mask is None:
+            return None
+        alive, staying = self.valid.spread_over(self.data), self._not_gone.spread_over(self.data)
+        dims = self.data.batch_dims
+        return any_within(both(alive, ~self.terminated), dims) & ~any_within(staying, dims)
 
     @_once
     def taking_over(self) -> Tensor | None:
-        """The agents that are masked now, and yet carry their team's value in the next state."""
-        if self.staying is self.valid or not self.is_team or self.next_mask is None:
+        """Those who join there. They are masked now, but only they have the team's next value."""
+        if self.hands_over is None or self.next_mask is None:
             return None
-        return both(self.staying.spread_over(self.data), ~self.valid.spread_over(self.data))
+        return both(self.hands_over, self.next_mask & ~self.valid.spread_over(self.data))
 
     @_once
     def valid_next(self) -> Validity:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..functional._checks import broadcasts_to
 from ..masking._entries import Key, Leaf
-from ..masking._validity import Owners, Validity, any_within, fit, pad_right
+from ..masking._reading import Reading
+from ..masking._validity import Owners, Validity, any_within, either, fit, pad_right
 from ._containers import arrays_in
 
 
@@ -45,6 +46,7 @@ def line_up(
     rows = [pad_right(x, row_dims) for x in each if x is not None and x.ndim <= row_dims]
 
     keeps, shared = {}, []
+    hands_over = _hand_overs(data, mask_keys) if is_loss else None
     passed_over = [f"'{'/'.join(key)}'" for key in arrays_in(inputs)]
     for key, leaf in given.items():
         if leaf.key in mask_keys:
@@ -66,6 +68,8 @@ def line_up(
             # Where a loss would guess, take the reading that masks more: it may be for tokens.
             keep = leaf.part_of(valid.keep)
             keep, is_whole = _by_shape(keep, keep if leaf.members else mask, _shape(x))
+        if hands_over is not None and key[0] == "next" and keep.ndim > hands_over.ndim:
+            keep = either(keep, hands_over)
         if not is_whole:
             passed_over.append(f"'{'/'.join(key)}' {_shape(x)}")
         if not fit(keep, _shape(x)[:1] if x.is_nested else x.shape).all() and x.numel():
@@ -89,6 +93,15 @@ def line_up(
             "nothing to audit. Pass a padded batch (0 means masked) that lines up with it."
         )
     return keeps
+
+
+def _hand_overs(data: Any, mask_keys: list[Key]) -> Tensor | None:
+    """The steps after which a team's value is that of agents who are masked in them."""
+    if data.get(("next", "done"), None) is None:
+        return None
+    batch = Reading.of(data, mask_keys, named=mask_keys)
+    batch.cooperative = True
+    return batch.hands_over
 
 
 def _holder_of_masks(inputs: Any, given: dict[Key, Leaf], mask_keys: list[Key]) -> Any:
