@@ -1,6 +1,6 @@
 """`GymBatch` against scripted games and Gymnasium's own."""
 
-import subprocess
+import importlib
 import sys
 
 import gymnasium
@@ -155,8 +155,11 @@ def test_a_missing_library_names_its_extra(cls, library, extra, monkeypatch):
         cls("anything")
 
 
-def test_the_import_needs_none_of_the_libraries():
-    block = "sys.modules.update(dict.fromkeys(['gymnasium', 'pettingzoo', 'jax', 'jaxmarl']))"
-    subprocess.run(
-        [sys.executable, "-c", f"import sys; {block}; import torchrl_safe.envs"], check=True
-    )
+def test_the_import_needs_none_of_the_libraries(monkeypatch):
+    monkeypatch.delattr("torchrl_safe.envs")
+    for name in list(sys.modules):
+        if name.startswith("torchrl_safe.envs"):
+            monkeypatch.delitem(sys.modules, name)
+        elif name.partition(".")[0] in ("gymnasium", "pettingzoo", "jax", "jaxmarl"):
+            monkeypatch.setitem(sys.modules, name, None)
+    assert importlib.import_module("torchrl_safe.envs").GymBatch is not GymBatch
