@@ -527,7 +527,7 @@ class Attending(torch.nn.Linear):
 @pytest.mark.parametrize("network", [Normalized, Attending])
 def test_a_network_that_fails_on_zeros_is_named_with_its_remedy(network):
     critic = TensorDictModule(network(5, 1), ["observation", "present"], ["state_value"])
-    loss = safe.ClipPPOLoss(masked_actor(safe), critic)
+    loss = safe.ClipPPOLoss(masked_actor(safe), critic, fill="zeros")
     data = padded(batch(loss.actor_network).exclude("next"), [1, 1, 1, 1, 1, 0, 0, 0])
     data["present"] = torch.ones(8, 5, dtype=torch.bool)
     with pytest.raises(ValueError, match=r'gradient of .* fails on the zeros .* fill="copy"'):

@@ -110,7 +110,7 @@ def test_a_shared_state_with_as_many_features_as_there_are_agents(has_mask):
     data = act(ours.actor_network, data).set(("agents", "alive"), torch.rand(8, 3) < 0.6)
     keep = data["agents", "alive"] if has_mask else torch.ones(8, 3, dtype=torch.bool)
     ours.loss_mask_key = ("agents", "alive") if has_mask else None
-    theirs.reduction = "none"
+    ours.agent_keys, theirs.reduction = ["agents"] if has_mask else None, "none"
     close(ours(data.copy())["loss_qvalue"], theirs.qvalue_loss(data)[0][keep].mean(), 1e-9)
 
 

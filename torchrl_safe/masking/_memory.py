@@ -100,7 +100,7 @@ def _starts(batch: Reading, networks: Sequence[nn.Module]) -> Tensor:
 def _are_strangers(batch: Reading, networks: Sequence[nn.Module]) -> Tensor | None:
     """In a shuffled batch, the stored next state is not the following row's."""
     data = batch.data
-    if data.batch_dims > 1 or batch.is_prepared or batch.lengths is not None:
+    if not batch.may_be_shuffled or batch.is_prepared or batch.lengths is not None:
         return None
     keys = [
         key

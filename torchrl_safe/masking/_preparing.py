@@ -38,6 +38,8 @@ def prepared(
     batch = batch.on(data)
     if rows.is_skipped:
         batch = _skipped(module, batch, rows, networks)
+        if has_memory:  # now at the seams too
+            restart(batch.data, batch, networks)
     elif rows.keep is None:
         batch = batch.within(batch.valid.keeping(None))
     if rules.is_foreign:

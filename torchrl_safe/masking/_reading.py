@@ -187,6 +187,13 @@ class Reading:
         names = self.data.names
         return names.index("time") if "time" in names else self.data.batch_dims - 1
 
+    @property
+    def may_be_shuffled(self) -> bool:
+        """Whether it is flat, and bears the signs of a rollout, a collector or a replay buffer."""
+        signs = (self.data.get(key, None) for key in (*TRAJECTORY_IDS, "index"))
+        is_collected = "time" in self.data.names or any(x is not None for x in signs)
+        return self.data.batch_dims == 1 and is_collected
+
     # ---- What bootstraps
 
     @_once

@@ -22,7 +22,7 @@ from torch.distributions import Distribution
 from ..masking._entries import Key, listed, path
 from ..masking._inputs import Network
 from ..masking._validity import Validity
-from ._policy import ActionKey, Head, parts, stored_action
+from ._policy import ActionKey, Head, is_discrete, parts, stored_action
 
 
 class Chain(NamedTuple):
@@ -41,7 +41,7 @@ class Chain(NamedTuple):
         named = listed(action_key)
         named = [*named, *actor.dist_sample_keys] if actor.return_composite else named
         chain = Chain(_flattened(actor), [path(key) for key in named])
-        heads = [index for index, step in enumerate(chain.steps) if chain._is_head(step)]
+        heads = [index for index, step in enumerate(chain.steps) if chain._is_kept(step)]
         if len(heads) < 2:
             return None
         remedy = "Write a later head's mask or features under a new key."
@@ -57,7 +57,7 @@ class Chain(NamedTuple):
         """Run the modules on `inputs`, into which they write."""
         dists = {}
         for step in self.steps:
-            if not self._is_head(step):
+            if not self._is_kept(step):
                 inputs = step(inputs)
                 continue
             for key, dist in parts(step.get_dist(inputs), step.dist_sample_keys[0]):
@@ -76,11 +76,16 @@ class Chain(NamedTuple):
         return self._joint(dists, params)
 
     def _is_head(self, step: Network) -> bool:
-        """A draw that is neither scored nor given a log-prob is noise, and is drawn anew."""
+        """Whether its draw is scored, or given a log-prob."""
         return isinstance(step, ProbabilisticTensorDictModule) and (
             step.return_log_prob
             or any(_is_under(path(key), self.actions) for key in step.dist_sample_keys)
         )
+
+    def _is_kept(self, step: Network) -> bool:
+        """Whether later modules get its stored draw. Continuous noise is drawn anew."""
+        kind = getattr(step, "distribution_class", None)
+        return self._is_head(step) or is_discrete(kind)
 
     def _joint(self, dists: dict[Key, Distribution], data: TensorDictBase) -> Distribution:
         scored = {

@@ -10,7 +10,13 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, composite_lp_aggregate
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torch.distributions import Distribution, Independent, kl_divergence
+from torch.distributions import (
+    Categorical,
+    Distribution,
+    Independent,
+    OneHotCategorical,
+    kl_divergence,
+)
 from torchrl import modules
 
 from .._compat import sample_with_log_prob
@@ -219,6 +225,12 @@ def suffixed(key: Key, suffix: str) -> Key:
 def parts(dist: Distribution, key: NestedKey) -> list[tuple[Key, Distribution]]:
     """Each head's distribution, by its action's key: `key`, or the names in a composite."""
     return _within(dist, ()) if isinstance(dist, CompositeDistribution) else [(path(key), dist)]
+
+
+def is_discrete(kind: object) -> bool:
+    """Whether a `distribution_class`, or a `partial` of one, chooses among actions."""
+    kind = getattr(kind, "func", kind)
+    return isinstance(kind, type) and issubclass(kind, (Categorical, OneHotCategorical, *_DISCRETE))
 
 
 def stored_action(data: TensorDictBase, key: Key) -> Tensor:

@@ -9,13 +9,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torch.distributions import Categorical, OneHotCategorical
 from torchrl import objectives
 from torchrl.envs import ExplorationType
 from torchrl.objectives.value import TD0Estimator
 
 from .. import _compat
-from ..distributions import MaskedMultiCategorical, MaskedSubset
 from ..estimators._estimator import Estimator
 from ..masking._calls import networks_in, unmasked
 from ..masking._inputs import samplers
@@ -26,12 +24,11 @@ from ..masking._rules import refuse_to_skip
 from ..masking._signatures import drop_in
 from ..masking._validity import pad_right
 from ..networks._calling import action_mask_keys, distribution
-from ..networks._policy import Policy
+from ..networks._policy import Policy, is_discrete
 from ._temperature import Tempered
 from ._torchrl_loss import RULES, TorchRLLoss
 
 Metrics = dict[str, Tensor]
-_DISCRETE = (Categorical, OneHotCategorical, MaskedMultiCategorical, MaskedSubset)
 
 
 class _SoftActor(TorchRLLoss, Tempered):
@@ -169,11 +166,7 @@ class _DeterministicActor(TorchRLLoss):
         for sampler in samplers(self.actor_network):
             kind = getattr(sampler.distribution_class, "func", sampler.distribution_class)
             is_drawn = self.deterministic_sampling_mode == ExplorationType.RANDOM
-            if (
-                isinstance(kind, type)
-                and issubclass(kind, _DISCRETE)
-                and not (is_drawn and kind.has_rsample)
-            ):
+            if is_discrete(kind) and not (is_drawn and kind.has_rsample):
                 raise TypeError(
                     f"`actor_network` ends in a {kind.__name__}, whose best action has no "
                     f"gradient, so {type(self).__name__} would never train it. For discrete "
