@@ -295,7 +295,7 @@ def test_a_discrete_draw_without_a_log_prob_is_the_stored_one():
     steps[1].return_log_prob = False
     inputs = {"logits": "b_logits", "mask": "b_mask"}
     actor = sampler(TensorDictSequential(*steps[:3]), safe.MaskedCategorical, inputs)
-    close(build("PPOLoss", actor)(act(actor, fresh()))["kl_approx"], 0)
+    close(build("PPOLoss", actor)(actor(fresh()).detach())["kl_approx"], 0)
 
 
 def test_a_chain_that_loses_what_a_head_saw_is_refused():

@@ -29,7 +29,7 @@ def prepared(
     has_memory = data.get("is_init", None) is not None and (
         bool(recurrent_mode()) if rules.function else runs_along_time(networks)
     )
-    if has_memory:
+    if has_memory and (data.batch_dims == 1 or not rows.is_skipped):
         restart(data, batch, networks)
     if batch.valid.is_per_agent(data) and batch.at_following_step is not None:
         _note(data, FOLLOWING, batch.at_following_step)
