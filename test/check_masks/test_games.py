@@ -7,9 +7,12 @@ import pytest
 import torch
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 from pettingzoo.classic.tictactoe import tictactoe
+from tensordict import TensorDict
 
 import torchrl_safe as safe
-from builders.collected import ALIVE, collect, dqn, padded, sample, wrapped
+from builders.collected import ALIVE, collect, dqn, padded, sample, slices, wrapped
+from pipelines.games import Log, Team
+from pipelines.sources import COMINGS_AND_GOINGS
 from shared.teams import Sacrifice
 from support import NAN
 from torchrl_safe.envs import PettingZooBatch
@@ -169,3 +172,29 @@ def test_a_sacrifice_in_which_a_living_agent_sees_zeros():
     batch = PettingZooBatch(Sacrifice, 8, seed=0).rollout(16, break_when_any_done=False)
     assert not batch[ALIVE].all()
     assert not said(batch) + said(batch.exclude("next")) + said(sample(batch, 64))
+
+
+@pytest.mark.parametrize("team_reward", [None, "sum"])
+def test_agents_that_join_come_back_and_are_truncated_alone(team_reward):
+    make = functools.partial(Team, COMINGS_AND_GOINGS, Log())
+    env = PettingZooBatch(make, team_reward=team_reward, seed=0)
+    batch, loss = collect(env, env.rand_action, 200, 0), dqn(safe, AGENTS)
+    loss.set_keys(done="done", terminated="terminated")
+    loss.set_keys(reward="reward" if team_reward else ("agents", "reward"))
+    for layout in (batch, padded(batch), slices(batch, 128), sample(batch, 128)):
+        assert not said(layout) + said(layout, loss)
+
+
+@pytest.mark.parametrize(
+    ("width", "cause"), [(4, "fits the previous observation"), (1, "but not at the first")]
+)
+def test_a_late_mask_where_no_observation_recurs(width, cause):
+    torch.manual_seed(0)
+    signs = torch.randn(20, 11, 4)
+    seen = signs if width > 1 else torch.arange(220).view(20, 11, 1)
+    legal = signs > 0
+    late = legal[:, [0, *range(10)]] if width == 1 else legal.roll(1, 1)
+    for masks, expected in ((legal, []), (late, [True])):
+        states = TensorDict(observation=seen, action_mask=masks, batch_size=[20, 11])
+        batch = states[:, :-1].set("next", states[:, 1:])
+        assert [cause in x for x in said(batch)] == expected

@@ -61,7 +61,7 @@ class Part:
 
     def __init__(self, view: View, group: Key, shape: torch.Size, kind: str) -> None:
         self.view, self.group, self.shape, self.ndim = view, group, shape, len(shape)
-        self.is_team, data = kind in ("agents", "turns"), view.data
+        self.is_team, data = kind in ("agents", "turns"), view.whole
         self.following, self.previous = (partial(x, dim=view.time) for x in (following, previous))
         homes = [group, *(view.by_loss.valid.owners.listed or () if not group else ())]
         self.entries = {
