@@ -15,7 +15,7 @@ GUARANTEE := test_cell and (stock_on_the_valid_rows or all_true or poison)
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
 .PHONY: demo smax smax-curves test test-benchmarl test-versions test-older lint docs test-environments
-.PHONY: twins curves figures mask-bugs gpu-check
+.PHONY: twins curves figures gpu-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/nan_demo.py
@@ -69,6 +69,7 @@ curves: twins
 figures: .venv/.examples
 	$(BIN)/python examples/benchmarks/draw_docs.py
 
+.PHONY: mask-bugs
 mask-bugs: .venv-smax/.everything
 	$(SMAX_BIN)/python $(INSTALL) box2d chess minigrid rlcard vmas
 	$(SMAX_BIN)/python examples/benchmarks/find_mask_bugs.py $(FLAGS)

@@ -169,9 +169,12 @@ def test_the_blank_dead_need_a_mask():
 
 
 def test_a_sacrifice_in_which_a_living_agent_sees_zeros():
-    batch = PettingZooBatch(Sacrifice, 8, seed=0).rollout(16, break_when_any_done=False)
+    batch = PettingZooBatch(Sacrifice, 8, team_reward="mean", seed=0).rollout(
+        16, break_when_any_done=False
+    )
     assert not batch[ALIVE].all()
     assert not said(batch) + said(batch.exclude("next")) + said(sample(batch, 64))
+    assert not said(safe.MultiStep(0.9, 3)(batch))
 
 
 @pytest.mark.parametrize("team_reward", [None, "sum"])

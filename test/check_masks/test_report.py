@@ -196,7 +196,7 @@ def ragged_class():
         (lambda: tokens().exclude("attention_mask"), None, "an 'attention_mask'"),
         (lambda: taxi().clone().set("legal_moves", torch.full((1000, 2), 3)), None, "legal_moves"),
         (lambda: lazy_stack([taxi()[:3], taxi()[:5]]), None, "a batch of size [2, -1]"),
-        (ragged, lambda: safe.BCLoss(reads(mlp(1), "x", "action")), "'mask', for want of dense"),
+        (ragged, None, "'mask', for want of dense"),
         (ragged_class, None, "steps"),
     ],
 )

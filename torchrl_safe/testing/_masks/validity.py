@@ -23,8 +23,8 @@ def blank_rows(part: Part) -> Verdict:
         return "observations"
     seen += [] if part.is_team else legal
     starts, ends = _is_zero(part, seen), _is_zero(part, seen, "next")
-    ends &= bool(part.seen) or not part.is_team or ~part.following(~starts)  # without a "next"
     if part.is_team:  # the dead still act, may share a reward, and have one legal action at most
+        ends &= bool(part.seen and part.reading.lengths is None) or ~part.following(~starts)
         is_blank = starts & ends & (bool(legal) | (part.real & ~starts).any(part.steps_dims))
         for x in (part.entries[key] for key in legal):
             is_blank &= by_row(lambda rows: per(rows, 1).count_nonzero(-1) <= 1, part.ndim, x)
