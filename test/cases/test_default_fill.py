@@ -11,8 +11,10 @@ from cases.builders import (
     MASK,
     REFUSED,
     SameNoise,
+    actor,
     dqn,
     lengths_mask,
+    linear,
     sac,
     trained,
     transitions,
@@ -74,3 +76,29 @@ def test_sacs_entropy_is_that_of_the_living():
     with SameNoise():
         found = sac(safe, ("agents",), loss_mask_key=("agents", "mask"))(data)["entropy"]
         close(found, sac(objectives)(each[alive])["entropy"], 1e-5)
+
+
+class Attending(nn.Linear):
+    def forward(self, x, keep):
+        x = nn.functional.scaled_dot_product_attention(x, x, x, keep.unsqueeze(-2))
+        return super().forward(x)
+
+
+def test_a_network_that_reads_the_mask_is_not_told_that_the_copies_count():
+    network = TensorDictModule(Attending(FEATURES, ACTIONS), ["observation", MASK], ["logits"])
+    policy = actor(network, torch.distributions.Categorical, ["logits"])
+    data = policy(transitions(*KEEP.shape).set(MASK, KEEP)).detach()
+    data["advantage"] = data["value_target"] = torch.randn(*KEEP.shape, 1)
+    data["observation"][~KEEP] = torch.nan
+    out = safe.ClipPPOLoss(policy, linear(1, "state_value"))(data)
+    close(out["kl_approx"], 0)
+    assert out.isfinite().all()
+
+
+def test_a_critic_gets_the_masks_of_both_states_as_they_were_stored():
+    network = Attending(FEATURES, 1)
+    critic = TensorDictModule(network, ["observation", "valid"], ["state_value"])
+    data = transitions(*KEEP.shape).set("valid", KEEP).set(("next", "valid"), KEEP)
+    out = safe.GAE(gamma=1, lmbda=1, value_network=critic, loss_mask_key="valid")(data.copy())
+    for found, state in ((out, data), (out["next"], data["next"])):
+        close(found["state_value"][KEEP], network(state["observation"], KEEP)[KEEP])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from ..functional._mask import Mask
-from ._entries import Leaf, leaves, require
+from ._entries import Key, Leaf, leaves, require
 from ._memory import restart, restart_next, runs_along_time
 from ._reading import Reading
 from ._validity import Validity, any_within, fit, pad_right
@@ -26,7 +26,7 @@ def inputs(batch: Reading, *networks: Network) -> TensorDictBase:
 
     A recurrent network among them starts again wherever a return ends.
     """
-    now = filled(batch.data, batch.valid, in_keys(networks), networks)
+    now = filled(batch.data, batch.valid, in_keys(networks), networks, batch.masks)
     if now.get("is_init", None) is not None and runs_along_time(networks):
         restart(now, batch, networks)
     return now
@@ -55,7 +55,8 @@ def next_inputs(
     later = require(data if source is None else source, "next", "next", "Pass whole transitions.")
     going_on = batch.bootstraps
     is_absent_when_terminated = going_on.is_per_agent(data) and batch.is_team
-    later = filled(later, going_on if is_absent_when_terminated else batch.staying, keys, networks)
+    there = going_on if is_absent_when_terminated else batch.staying
+    later = filled(later, there, keys, networks, batch.masks)
     if data.get("is_init", None) is not None and runs_along_time(networks):
         restart_next(later, batch, networks)
     for leaf in leaves(later, [*keys, *also]):
@@ -75,18 +76,21 @@ def filled(
     valid: Validity,
     keys: Iterable[NestedKey],
     networks: Iterable[Network] = (),
+    flags: Container[Key] = (),
 ) -> TensorDictBase:
     """A shallow copy of `data`, with the fill in the masked rows of the entries at `keys`.
 
     The bounds of an action that `networks` draw are always copied, since 0 to 0 is no range.
+    Those in `flags` never are: a copied row must not come to count, nor to end an episode.
     """
     data = data.copy()
     if valid.keep is None:
         return data
     bounds = [x.key for x in leaves(data, bound_keys(networks))] if valid.fill == "zeros" else []
     for leaf in leaves(data, keys):
-        fill = partial(replaced, fill="copy" if leaf.key in bounds else valid.fill)
-        leaf.replace(by_row(fill, leaf.tensor, valid.keep_for_leaf(leaf, data.batch_dims)))
+        fill = "copy" if leaf.key in bounds else "zeros" if leaf.key in flags else valid.fill
+        keep = valid.keep_for_leaf(leaf, data.batch_dims)
+        leaf.replace(by_row(partial(replaced, fill=fill), leaf.tensor, keep))
     return data
 
 

@@ -120,10 +120,8 @@ def _made_safe(
     if valid.keep is not None:
         names = [name for name in data.keys() if not name.startswith(NOTE)]  # noqa: SIM118
         starts = data.select("is_init") if has_memory else {}
-        data = filled(data, valid, names, networks).update(starts)
-        if valid.fill == "copy":  # a copied row must not come to count, nor to end an episode
-            flags = [*batch.masks, *ends, batch.key("truncated")]
-            data = filled(data, Validity(valid.keep, owners=valid.owners), flags)
+        flags = [*batch.masks, *ends, batch.key("truncated")]
+        data = filled(data, valid, names, networks, flags).update(starts)
         batch = batch.on(data)
     if any(data.get(key, None) is not None for key in ends):
         with_plain_flags(data, batch)
