@@ -32,6 +32,9 @@ class Normalised(nn.Linear):
 
 NETWORKS = {
     "batch_norm": lambda: nn.Sequential(nn.BatchNorm1d(FEATURES), nn.Linear(FEATURES, ACTIONS)),
+    "untracked_batch_norm": lambda: nn.Sequential(
+        nn.BatchNorm1d(FEATURES, track_running_stats=False), nn.Linear(FEATURES, ACTIONS)
+    ).eval(),
     "unit_length": lambda: Normalised(FEATURES, ACTIONS),
 }
 

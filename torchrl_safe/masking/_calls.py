@@ -130,7 +130,8 @@ def has_batch_norm(module: nn.Module) -> bool:
     held = [*module._modules.values(), *vars(module).values()]  # TorchRL hides functional ones
     plain = [x for x in held if isinstance(x, nn.Module) and not isinstance(x, TensorDictBase)]
     parts = layers([*networks_in(module), *plain])
-    return any(isinstance(x, _BATCH_NORMS) and x.training for x in parts)
+    norms = [x for x in parts if isinstance(x, _BATCH_NORMS)]
+    return any(x.training or x.running_mean is None for x in norms)
 
 
 def _run(module: Owner, term: Term, data: TensorDictBase, time_dim: int | None) -> Any:
