@@ -19,8 +19,10 @@ from cases.builders import (
     discrete_actor,
     linear,
     ppo,
+    q_critic,
     trained,
     transitions,
+    with_targets,
     wrapped,
 )
 from pipelines.games import FEATURES, Log, Solo
@@ -115,3 +117,19 @@ def test_where_only_a_shape_could_tell_three_agents_from_three_channels_agent_ke
     found = safe.GAE(**options, loss_mask_key="alive", agent_keys=["observation"])(data.copy())
     right = objectives.value.GAE(**options)(data.copy())
     close(found["advantage"][:, ::2], right["advantage"][:, ::2], 1e-5)
+
+
+def test_ddpg_reads_the_mask_of_the_group_that_holds_its_q_values():
+    def ddpg(library, group):
+        torch.manual_seed(1)
+        loss = library.DDPGLoss(linear(2, "action", group), q_critic(group))
+        loss.set_keys(state_action_value=(*group, "state_action_value"))
+        return with_targets(loss, gamma=0.9)
+
+    each, alive = transitions(3, 2, is_continuous=True), torch.tensor([[True, False]] * 3)
+    each["next", "reward"][:, 1] = each["next", "reward"][:, 0]
+    later = each["next"][:, 0].exclude("observation")
+    later["agents"] = each["next"].select("observation")
+    data = TensorDict({"agents": each.exclude("next").set("mask", alive), "next": later}, [3])
+    found = trained(ddpg(safe, AGENTS), data)
+    assert_same(found, trained(ddpg(objectives, ()), each[alive]), tol=1e-5)

@@ -505,8 +505,9 @@ def has_agents(x: Tensor, batch_dims: int, agents: int) -> bool:
     return is_as_long and (agents > 1 or x.ndim > batch_dims + 1)
 
 
-def groups_of(keys: object, names: Iterable[str] = ("action", "value", "reward")) -> list[Key]:
-    """The nested tensordicts in which `keys` puts the entries of those `names`."""
+def groups_of(keys: object) -> list[Key]:
+    """The nested tensordicts in which `keys` puts the action, the value and the reward."""
+    names = ("action", "value", "state_action_value", "reward")
     named = [getattr(keys, name, None) for name in names]
     nested = [path(key) for each in named if not isinstance(each, str) for key in listed(each)]
     return list(dict.fromkeys(key[:depth] for key in nested for depth in range(1, len(key))))
