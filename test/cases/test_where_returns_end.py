@@ -53,10 +53,12 @@ def test_a_return_ends_before_is_init():
     close(returns(data), [4, 3, 2, 1, 2, 1])
 
 
-def test_a_return_goes_on_where_a_collector_changes_its_ids_after_a_death():
+@pytest.mark.parametrize("done_of_the_dead", [True, False])
+def test_a_return_goes_on_where_a_collector_changes_its_ids_after_a_death(done_of_the_dead):
     env = wrapped([["x", "...x"]], done_on_any=False)
     (data,) = collectors.Collector(env, env.rand_action, frames_per_batch=4, total_frames=4)
     assert len(data["collector", "traj_ids"].unique()) > 1
+    data["next", "agents", "done"][~data["agents", "mask"]] = done_of_the_dead
     close(returns(at_unit_reward(data, ["agents"]), OWN_FLAGS).T, [[1, 0, 0, 0], [4, 3, 2, 1]])
 
 

@@ -461,7 +461,10 @@ class Reading:
         own = [x.tensor != 0 for group in groups for x in leaves(group, ["done"]) if not x.members]
         if not own:
             return changes
-        has_death = either(*[any_within(done, data.batch_dims) for done in own])
+        # The `done` of one who is already dead is a masked position, so its mask speaks for it.
+        masks = [data.get((*group, "mask")) for group in agents_groups(data)]
+        dead = [~mask for mask in (self.valid.spread_over(data), *masks)]
+        has_death = either(*[any_within(x, data.batch_dims) for x in own + dead])
         meets = self.meets(_observed(later))
         meets = meets if self.team_lengths is None else meets | (self.team_lengths > 1)
         return changes & ~(has_death & meets)
