@@ -117,3 +117,11 @@ def test_a_shuffled_rollout_has_the_unshuffled_one_step_targets():
     td.set_keys(value=("agents", "state_value"), **OWN_FLAGS)
     right = column([[3, 5], [7, 7], [9, 0], [1, 0]])
     close(td(shuffled)["value_target"], right[order])
+
+
+@pytest.mark.parametrize("dropped", [(), ("terminated",)])
+def test_a_teams_reward_outlives_a_death_that_only_the_agents_flags_show(dropped):
+    data = team([[1, 1], [1, 0], [1, 0]], [[0, 1], [0, 0], [1, 0]], [1, 1, 1])
+    data = data.exclude(("agents", "mask"), *[("next", "agents", name) for name in dropped])
+    keys = {name: OWN_FLAGS[name] for name in ("done", "terminated")}
+    close(returns(data, keys)[0], [3, 3])

@@ -318,7 +318,7 @@ class Reading:
             return self.cooperative
         dims, agents = self.data.batch_dims, self.valid.keep
         if not self.valid.is_per_agent(self.data):
-            agents = self.data.get(self.key("terminated"), None)
+            agents = self.data.get(self.key("terminated"), self.data.get(self.key("done"), None))
             if agents is None or agents.ndim < dims + 2:
                 return False
         reward = self.data.get(self.key("reward"), None)
