@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl import objectives
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
@@ -37,3 +38,17 @@ def test_the_transform_holds_back_nothing_of_a_finished_episode():
 def test_the_transform_sums_no_reward_across_is_init():
     data = transitions(12).set("is_init", (torch.arange(12) % 4 == 0).unsqueeze(-1))
     close(stored_sums(data)[:9], [3, 3, 2, 1, 3, 3, 2, 1, 3])
+
+
+def team_steps(agents):
+    """Three steps with rewards of 1 and values of 0, for the team and for each agent."""
+    data, alive = at_unit_reward(transitions(3)), torch.ones(3, agents, dtype=torch.bool)
+    each = at_unit_reward(transitions(3, agents))
+    later = TensorDict({"agents": each["next"]}, [3])
+    return data.update({"agents": each.exclude("next").set("mask", alive), "next": later})
+
+
+@pytest.mark.parametrize("done_keys", [None, [("agents", "done")]])
+def test_multi_step_sums_the_rewards_of_a_team_of_one(done_keys):
+    summed = safe.MultiStep(0.5, 2, reward_keys=[("agents", "reward")], done_keys=done_keys)
+    close(summed(team_steps(1))["next", "agents", "reward"].flatten(), [1.5, 1.5, 1])

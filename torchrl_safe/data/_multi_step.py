@@ -234,11 +234,10 @@ def _links(data: TensorDictBase, options: _Options) -> dict[Key, _Links]:
     groups = {
         group: of(group) for group in dict.fromkeys([*masks.values(), *flags.values()]) if group
     }
-    if not groups:
-        return {(): of(())}
+    members = list(groups.values()) or [of(())]
     team = [
         functools.reduce(operator.or_, [any_within(x, data.ndim) for x in each])
-        for each in zip(*groups.values(), strict=True)
+        for each in zip(*members, strict=True)
     ]
     return {(): _Links(*team), **groups}
 
