@@ -52,3 +52,9 @@ def team_steps(agents):
 def test_multi_step_sums_the_rewards_of_a_team_of_one(done_keys):
     summed = safe.MultiStep(0.5, 2, reward_keys=[("agents", "reward")], done_keys=done_keys)
     close(summed(team_steps(1))["next", "agents", "reward"].flatten(), [1.5, 1.5, 1])
+
+
+def test_a_teams_value_refuses_a_discount_for_each_agent():
+    data = safe.MultiStep(0.5, 2, reward_keys=[("agents", "reward"), "reward"])(team_steps(3))
+    with pytest.raises(ValueError, match="the team's reward"):
+        safe.TD0Estimator(gamma=0.5, value_network=None)(data)

@@ -38,6 +38,8 @@ class Steps(NamedTuple):
         )
         if batch.lengths is not None:
             gamma = batch.discount(gamma, next_value.ndim).to(next_value.dtype)
+            if gamma.shape[dims:].numel() > next_value.shape[dims:].numel():
+                raise ValueError(UNEVEN_SUMS)
         there, has_agents = batch.bootstraps, next_value.ndim > dims + 1
         if not (has_agents and batch.is_team):
             is_shared = not has_agents and batch.is_team

@@ -18,7 +18,7 @@ UNLIKE_REWARDS = (
 )
 UNEVEN_SUMS = (
     f"A team's return needs one {STEPS!r} for the team, but the agents' differ, as when a sum "
-    "stops at a death. Give MultiStep the team's reward and `done`."
+    "stops at a death. Give MultiStep the team's reward first, and its `done`."
 )
 
 
