@@ -58,3 +58,8 @@ def test_a_teams_value_refuses_a_discount_for_each_agent():
     data = safe.MultiStep(0.5, 2, reward_keys=[("agents", "reward"), "reward"])(team_steps(3))
     with pytest.raises(ValueError, match="the team's reward"):
         safe.TD0Estimator(gamma=0.5, value_network=None)(data)
+
+
+def test_an_empty_sample_of_n_step_data_has_no_returns():
+    data = safe.MultiStep(0.5, 2)(transitions(2, 3))[:0]
+    assert returns(at_unit_reward(data)).shape == (0, 3)

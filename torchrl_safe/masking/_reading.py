@@ -367,7 +367,8 @@ class Reading:
         """`[*batch]`: the longest of each step's `lengths`."""
         if self.lengths is None:
             return None
-        return self.valid.clear(self.lengths).reshape(*self.data.shape, -1).amax(-1).long()
+        lengths = self.valid.clear(self.lengths).unsqueeze(-1)
+        return lengths.flatten(self.data.batch_dims).amax(-1).long()
 
     @_once
     def overlapping(self) -> Tensor | None:
