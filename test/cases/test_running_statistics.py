@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -58,3 +59,16 @@ def test_it_works_after_its_statistics_were_assigned():
     norm(torch.randn(20, 1))
     norm.load_state_dict(stored(10), assign=True)
     close(norm.eval()(torch.tensor([[102.0]])), [[2]])
+
+
+def test_an_ensemble_that_learns_under_vmap_can_still_be_copied():
+    norm, x = safe.MaskedRunningNorm(2), torch.randn(3, 4, 2)
+    members = TensorDict.from_module(norm).expand(3).clone()
+
+    def run(statistics, rows):
+        with statistics.to_module(norm):
+            return norm(rows)
+
+    torch.vmap(run)(members, x)
+    close(members["mean"], x.mean(1))
+    close(copy.deepcopy(norm).mean, [0, 0])

@@ -88,7 +88,7 @@ class MaskedRunningNorm(nn.Module):
 
     def _learn(self, x: Tensor, rows: Mask) -> None:
         """Pool the new rows' moments with the old, as by Chan et al. (1983)."""
-        if not torch.compiler.is_compiling() and _is_mapped(x) and not _is_mapped(self.mean):
+        if _is_mapped(x) and not _is_mapped(self.mean):
             raise RuntimeError(
                 "MaskedRunningNorm cannot learn under `vmap`. Call its eval(), or use one of "
                 "torchrl_safe's losses and estimators, in which it does not learn."
@@ -103,7 +103,8 @@ class MaskedRunningNorm(nn.Module):
         old = torch.stack([self.mean, self.var])
         steps = share * torch.stack([shift, spread]) + self._lost.to(old)
         moved = old + steps
-        self._lost = torch.where(share < 0.5, steps - (moved - old), 0)
+        if not _is_mapped(self.mean):  # a tensor of `vmap` is useless once that has returned
+            self._lost = torch.where(share < 0.5, steps - (moved - old), 0)
         self.mean.copy_(moved[0])
         self.var.copy_(torch.where(share == 1, new.var(0).flatten(), moved[1].clamp_min(0)))
 
@@ -130,4 +131,4 @@ def _is_recomputing() -> bool:
 
 
 def _is_mapped(x: Tensor) -> bool:
-    return torch.func.debug_unwrap(x) is not x
+    return not torch.compiler.is_compiling() and torch.func.debug_unwrap(x) is not x
