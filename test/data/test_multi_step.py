@@ -271,3 +271,16 @@ def test_a_done_for_each_agent_at_the_root():
     assert out.shape == (10,)
     for agent in range(3):
         assert_row(out.apply(lambda x, agent=agent: x[:, agent]), each[:, agent])
+
+
+def test_one_who_leaves_within_the_teams_sum_gets_nothing_of_a_step_that_masks_it():
+    alive = torch.tensor([[True, True], [True, False], [True, False]])
+    data = steps(3).set("agents", TensorDict(mask=alive, batch_size=(3, 2)))
+    data["next", "done"][:] = data["next", "terminated"][:] = False
+    poison = {"observation": torch.full((3, 2, 1), torch.nan), "mask": torch.ones_like(alive)}
+    data["next", "agents"] = TensorDict(**poison, terminated=~poison["mask"], batch_size=(3, 2))
+    data["next", "agents", "observation"][:, 0] = torch.arange(3.0)[:, None]
+    first = safe.MultiStep(1.0, 2)(data)["next", "agents"][0]
+    assert first["observation"].flatten().tolist() == [1, 0]
+    assert first["mask"].tolist() == (~first["terminated"]).tolist() == [True, False]
+    assert data["next", "agents", "mask"].all()

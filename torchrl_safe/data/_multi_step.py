@@ -18,9 +18,9 @@ from .._public import public
 from ..functional._mask import Mask, widen
 from ..functional._off_policy import n_step_sums
 from ..masking._entries import Key, leaves, path, require_tensor
-from ..masking._reading import DISCOUNT, OVERLAPS, STEPS, VALID, Reading, mask_keys
-from ..masking._time import at_steps, check_time
-from ..masking._validity import any_within, either, pad_right
+from ..masking._reading import DISCOUNT, OVERLAPS, STEPS, VALID, Reading, agents_groups, mask_keys
+from ..masking._time import at_steps, check_time, following
+from ..masking._validity import Validity, any_within, either, pad_right
 
 _USUAL_MASKS = (VALID, ("mask",))  # the defaults of TorchRL's two classes
 
@@ -178,6 +178,8 @@ def _look_ahead(data: TensorDictBase, options: _Options) -> TensorDictBase:
         lengths[group] = sums(link.counts.long(), link, 1).clamp_min(1)
         last = pad_right(now, link.counts.ndim - time) + lengths[group] - 1
         out.set(key := path("next", group), _at_last_steps(data, key, last))
+        for other in () if group else set(agents_groups(data)) - links.keys():
+            _end_those_who_left(out, data, other, last)
 
     for key in map(path, options.reward_keys):
         reward = require_tensor(data, path("next", key), "reward_keys")
@@ -267,6 +269,28 @@ def _groups(data: TensorDictBase, keys: list[Key]) -> dict[Key, Key]:
                 "tensordict with the agents' other entries, such as 'agents'."
             )
     return groups
+
+
+def _end_those_who_left(
+    out: TensorDictBase, data: TensorDictBase, group: Key, last: Tensor
+) -> None:
+    """An agent that is masked at the last step of the team's sum has no "next" there.
+
+    Unless it is back at the following step, which starts from that state.
+    """
+    if (outcome := out.get(("next", *group), None)) is None:
+        return
+    alive, time = out.get((*group, "mask")), out.batch_dims - 1
+    is_back = following(alive, time)
+    if (mask := data.get(("next", *group, "mask"), None)) is not None:  # which tells at the end
+        is_back = following(alive, time, True) & mask
+    is_there = alive | is_back
+    has_left = alive & ~is_there.gather(time, pad_right(last, alive.ndim).expand_as(alive))
+    stays = ~has_left.reshape(has_left.shape[: out.batch_dims + 1])
+    for leaf in leaves(outcome):
+        if leaf.lines_up_with(stays):
+            is_end = leaf.key[-1] in ("done", "terminated")
+            leaf.replace(Validity(leaf.part_of(stays)).clear(leaf.tensor, int(is_end)))
 
 
 def _at_last_steps(data: TensorDictBase, key: Key, last: Tensor) -> TensorDictBase:
