@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 SOURCE = (Path(__file__).parent / "torchrl_safe" / "__init__.py").read_text(encoding="utf-8")
 EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
 EXAMPLES += ["pettingzoo>=1.25", "pygame-ce", "tensorboard", "typeguard>=4"]
+REPORT = ["filelock>=3.13", "matplotlib>=3.6", "pyyaml", "scipy>=1.15"]
 EXPORT = ["onnx", "onnxruntime", "onnxscript"]
 
 setup(
@@ -23,7 +24,8 @@ setup(
         "examples": EXAMPLES,
         "export": EXPORT,
         "llm": ["transformers", "tqdm", "tyro"],
-        "benchmarl": ["benchmarl>=1.5,<1.6", "vmas"],
+        "report": REPORT,
+        "benchmarl": [*REPORT, "benchmarl>=1.5.2,<1.6", "pettingzoo>=1.25", "pygame-ce", "vmas"],
         "smax": [*EXAMPLES, "jaxmarl>=0.2,<0.3"],
         "test": [*EXAMPLES, *EXPORT, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
         "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "peft", "ruff"],

@@ -6,7 +6,9 @@ Each config goes wherever BenchMARL's own does. Importing this package also tell
 
 try:
     import benchmarl  # noqa: F401
-except ImportError as error:
+except ModuleNotFoundError as error:
+    if error.name != "benchmarl":
+        raise
     raise ImportError(
         "torchrl_safe.benchmarl needs BenchMARL: install torchrl_safe with its [benchmarl] extra."
     ) from error
@@ -35,8 +37,10 @@ from ._configs import (
     SafeQmixConfig,
     SafeVdnConfig,
 )
+from ._experiment import SafeExperiment
 
 __all__ = [
+    "SafeExperiment",
     "SafeIddpg",
     "SafeIddpgConfig",
     "SafeIppo",

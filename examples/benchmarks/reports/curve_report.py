@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
-from scipy import stats
 
-from reports.equivalence import Verdict, area, interquartile_mean, judge
-from reports.panels import panels
+from reports.equivalence import Verdict, area, judge
 from reports.twin_report import has_identical_twin
+from torchrl_safe.report.plots import draw_band, panels
+from torchrl_safe.report.statistics import interquartile_mean
 from training.comparisons import Comparison
 from training.results import Result, paired_runs
 
@@ -23,17 +22,6 @@ def verdict_on(comparison: Comparison, ours: list[Result], theirs: list[Result])
         if any(run.stopped for run in runs):
             return Verdict(f"{label} not finite")
     return judge(areas(ours), areas(theirs), comparison.margin)
-
-
-def draw(axes: Axes, runs: list[Result], label: str) -> None:
-    """The interquartile mean over the seeds, in its 95% bootstrap band."""
-    frames = np.linspace(max(run.frames[0] for run in runs), runs[0].frames[-1], 60)
-    curves = np.array([np.interp(frames, run.frames, run.returns) for run in runs]).T
-    band = stats.bootstrap(
-        (curves,), interquartile_mean, axis=-1, method="percentile", n_resamples=1000, rng=0
-    ).confidence_interval
-    axes.plot(frames, interquartile_mean(curves), label=label)
-    axes.fill_between(frames, *band, alpha=0.25)
 
 
 def report(folder: Path, comparisons: Sequence[Comparison], plot: Path) -> bool:
@@ -64,5 +52,6 @@ def report(folder: Path, comparisons: Sequence[Comparison], plot: Path) -> bool:
     with panels(titles, plot) as grid:
         for axes, (comparison, arms, _) in zip(grid, drawn, strict=True):
             for runs, label in zip(arms, comparison.labels, strict=True):
-                draw(axes, runs, label)
+                curves = [dict(zip(run.frames, run.returns, strict=True)) for run in runs]
+                draw_band(axes, curves, label)
     return is_as_expected

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from torchrl_safe.report.statistics import interquartile_mean
+
 MIN_SEEDS = 5
 
 
@@ -18,10 +20,6 @@ class Verdict(NamedTuple):
 def area(frames: list[int], returns: list[float]) -> float:
     """The area under a curve for each frame, in units of return. The first point reaches to 0."""
     return float(np.average(returns, weights=np.diff([0, *frames])))
-
-
-def interquartile_mean(values: np.ndarray, axis: int = -1) -> np.ndarray:
-    return stats.trim_mean(values, 0.25, axis=axis)
 
 
 def judge(ours: list[float], theirs: list[float], margin: float) -> Verdict:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from reports.panels import panels
+from torchrl_safe.report.plots import panels
 from training.comparisons import TWINS, Twin
 from training.results import Result, paired_runs
 
