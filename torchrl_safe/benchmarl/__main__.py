@@ -1,6 +1,8 @@
-"""BenchMARL's command line, with our algorithms among its choices."""
+"""BenchMARL's command line, with our algorithms, tasks and presets among its choices."""
 
-from benchmarl.run import hydra_experiment
+import hydra
+
+from ._commands import run_job
 
 if __name__ == "__main__":
-    hydra_experiment()
+    hydra.main("pkg://benchmarl.conf", "config", version_base=None)(run_job)()

@@ -1,6 +1,12 @@
-"""`benchmarl.evaluate`, for the checkpoints of our algorithms too."""
+"""Evaluate a checkpoint and print the result, which is stored if the run has none at its frames."""
 
-import runpy
+from statistics import fmean
+
+from ._commands import reopened
 
 if __name__ == "__main__":
-    runpy.run_module("benchmarl.evaluate", run_name="__main__")
+    experiment = reopened(__doc__)
+    experiment.evaluate()
+    for metric, episodes in experiment.logger.latest.items():
+        print(f"{metric}: {fmean(episodes):.4g}")
+    experiment.close()

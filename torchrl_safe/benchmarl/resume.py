@@ -1,6 +1,6 @@
-"""`benchmarl.resume`, for the checkpoints of our algorithms too."""
+"""Train on from a checkpoint. The evaluations that the run already has stay as they are."""
 
-import runpy
+from ._commands import reopened
 
 if __name__ == "__main__":
-    runpy.run_module("benchmarl.resume", run_name="__main__")
+    reopened(__doc__).run()
