@@ -23,6 +23,9 @@ setup(
     extras_require={
         "examples": EXAMPLES,
         "export": EXPORT,
+        "gym": ["gymnasium>=1.0"],
+        "pettingzoo": ["pettingzoo>=1.25"],
+        "jaxmarl": ["gymnasium>=1.0", "jaxmarl>=0.2,<0.3"],
         "llm": ["transformers", "tqdm", "tyro"],
         "report": REPORT,
         "benchmarl": [*REPORT, "benchmarl>=1.5.2,<1.6", "pettingzoo>=1.25", "pygame-ce", "vmas"],
