@@ -1,7 +1,7 @@
-"""BenchMARL's nine algorithms, with our distribution and losses.
+"""BenchMARL's nine algorithms with our distribution and losses, and tasks on our environments.
 
-Each config goes wherever BenchMARL's own does. Importing this package also tells Hydra of them, as
-`algorithm=safe_mappo` and so on.
+Each config and task goes wherever BenchMARL's own does. Importing this package also tells Hydra of
+them, as `algorithm=safe_mappo`, `task=smax/2s3z` and so on.
 """
 
 try:
@@ -38,8 +38,12 @@ from ._configs import (
     SafeVdnConfig,
 )
 from ._experiment import SafeExperiment
+from ._task_choices import store_tasks
+from ._tasks import HanabiTask, PettingZooBatchTask, SmaxTask
 
 __all__ = [
+    "HanabiTask",
+    "PettingZooBatchTask",
     "SafeExperiment",
     "SafeIddpg",
     "SafeIddpgConfig",
@@ -59,6 +63,7 @@ __all__ = [
     "SafeQmixConfig",
     "SafeVdn",
     "SafeVdnConfig",
+    "SmaxTask",
 ]
 
 for _name in __all__:
@@ -68,3 +73,4 @@ for _name in __all__:
         ConfigStore.instance().store(
             f"safe_{_class._stock_name()}", _class.get_from_yaml(), group="algorithm"
         )
+store_tasks()

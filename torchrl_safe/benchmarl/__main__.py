@@ -3,6 +3,7 @@
 import hydra
 
 from ._commands import run_job
+from ._presets import config_with_presets
 
 if __name__ == "__main__":
-    hydra.main("pkg://benchmarl.conf", "config", version_base=None)(run_job)()
+    hydra.main("pkg://benchmarl.conf", config_with_presets(), version_base=None)(run_job)()

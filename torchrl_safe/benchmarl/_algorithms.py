@@ -13,6 +13,7 @@ from torchrl import objectives
 from torchrl.data import MultiCategorical, MultiOneHot
 from torchrl.objectives import ValueEstimators
 
+from ..data import MultiStep
 from ..distributions import MaskedCategorical
 from ..modules import EGreedyModule
 from ..objectives import ClipPPOLoss, DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss
@@ -128,12 +129,16 @@ class _SafeDdpg(_SafeAlgorithm):
 
 
 class _SafePpo(_SafeActorCritic):
+    def __init__(self, *args: Any, normalize_advantage: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.normalize_advantage = normalize_advantage
+
     def _safe_loss(self, stock: Any, group: str) -> Any:
         ours = ClipPPOLoss(
             stock.actor_network,
             stock.critic_network,
             loss_critic_type=stock.loss_critic_type,
-            normalize_advantage=stock.normalize_advantage,
+            normalize_advantage=self.normalize_advantage,
             clip_epsilon=self.clip_epsilon,
             entropy_coeff=self.entropy_coef,
             critic_coeff=self.critic_coef,
@@ -145,11 +150,23 @@ class _SafePpo(_SafeActorCritic):
 
 
 class _SafeQLearning(_SafeAlgorithm):
+    def __init__(
+        self, *args: Any, double_dqn: bool = False, n_steps: int = 1, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if not isinstance(n_steps, int) or n_steps < 1:
+            raise ValueError(f"`n_steps` must be a positive integer, found {n_steps!r}.")
+        if n_steps > 1 and self.model_config.is_rnn:
+            raise ValueError(
+                f"`n_steps` is {n_steps}, but BenchMARL's recurrent models would skip the steps "
+                "in between when they remember. Set n_steps=1, or choose a model without memory."
+            )
+        self.double_dqn, self.n_steps = double_dqn, n_steps
+
     def _q_loss(self, kind: type, stock: Any, *networks: Any) -> Any:
         options = {"delay_value": self.delay_value, "loss_function": self.loss_function}
-        return self._one_step_loss(
-            kind, stock, *networks, action_space=stock.action_space, **options
-        )
+        options |= {"action_space": stock.action_space, "double_dqn": self.double_dqn}
+        return self._one_step_loss(kind, stock, *networks, **options)
 
     def _exploring_safely(self, policy: Any) -> Any:
         *greedy, stock = policy
@@ -188,6 +205,8 @@ class _SafeMixing(_SafeQLearning):
             after = batch.get("next")
             is_wiped_out = ~mask.alive(after).any(-1, keepdim=True)
             after.update({flag: after.get(flag) | is_wiped_out for flag in ("done", "terminated")})
+        if self.n_steps > 1:
+            batch = MultiStep(self.experiment_config.gamma, self.n_steps)(batch)
         return batch
 
 

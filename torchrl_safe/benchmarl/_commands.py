@@ -15,7 +15,7 @@ from typing import Any
 from benchmarl import hydra_config
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ..report import ResultError, lock_run
 from ..report._evaluations import read_evaluations
@@ -28,6 +28,7 @@ from ..report._settings import (
     unpickled_settings,
 )
 from ._experiment import SafeExperiment, checkpoints, pickled_settings
+from ._task_choices import TASKS
 
 
 def run_job(config: DictConfig) -> None:
@@ -74,12 +75,16 @@ def reopened(description: str | None) -> SafeExperiment:
         sys.exit(str(error))
 
 
-def _arguments(config: DictConfig, task: str) -> dict[str, Any]:
+def _arguments(config: DictConfig, choice: str) -> dict[str, Any]:
     """Those of an experiment, as it will store them."""
     critic = hydra_config.load_model_config_from_hydra(config.critic_model)
     critic.is_critic = True
+    if choice in TASKS:  # BenchMARL would warn that it has no schema for them
+        task = TASKS[choice].get_task(OmegaConf.to_object(config.task))  # type: ignore[arg-type]
+    else:
+        task = hydra_config.load_task_config_from_hydra(config.task, choice)
     return {
-        "task": hydra_config.load_task_config_from_hydra(config.task, task),
+        "task": task,
         "algorithm_config": hydra_config.load_algorithm_config_from_hydra(config.algorithm),
         "model_config": hydra_config.load_model_config_from_hydra(config.model),
         "seed": config.seed,

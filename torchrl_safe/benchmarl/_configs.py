@@ -1,4 +1,4 @@
-"""BenchMARL's configs, each with two more settings."""
+"""BenchMARL's configs, with more settings. At their defaults, the algorithm is BenchMARL's."""
 
 from __future__ import annotations
 
@@ -36,6 +36,20 @@ class _SafeConfig(algorithms.AlgorithmConfig):
 
 
 @dataclass
+class _SafePpoConfig(_SafeConfig):
+    normalize_advantage: bool = False
+    """Whether each minibatch's advantages are standardised, over the agents that are alive."""
+
+
+@dataclass
+class _SafeQConfig(_SafeConfig):
+    double_dqn: bool = False
+    """Whether the trained network picks the next action, which the target network then values."""
+    n_steps: int = 1
+    """The most rewards in one target. A sum stops at the end of a collected batch."""
+
+
+@dataclass
 class SafeMasacConfig(_SafeConfig, algorithms.MasacConfig):
     """The settings of `MasacConfig`, `agent_mask_key` and `cooperative`."""
 
@@ -46,28 +60,28 @@ class SafeIsacConfig(_SafeConfig, algorithms.IsacConfig):
 
 
 @dataclass
-class SafeMappoConfig(_SafeConfig, algorithms.MappoConfig):
-    """The settings of `MappoConfig`, `agent_mask_key` and `cooperative`."""
+class SafeMappoConfig(_SafePpoConfig, algorithms.MappoConfig):
+    """The settings of `MappoConfig`, `agent_mask_key`, `cooperative` and `normalize_advantage`."""
 
 
 @dataclass
-class SafeIppoConfig(_SafeConfig, algorithms.IppoConfig):
-    """The settings of `IppoConfig`, `agent_mask_key` and `cooperative`."""
+class SafeIppoConfig(_SafePpoConfig, algorithms.IppoConfig):
+    """The settings of `IppoConfig`, `agent_mask_key`, `cooperative` and `normalize_advantage`."""
 
 
 @dataclass
-class SafeIqlConfig(_SafeConfig, algorithms.IqlConfig):
-    """The settings of `IqlConfig`, `agent_mask_key` and `cooperative`."""
+class SafeIqlConfig(_SafeQConfig, algorithms.IqlConfig):
+    """Those of `IqlConfig`, `agent_mask_key`, `cooperative`, `double_dqn` and `n_steps`."""
 
 
 @dataclass
-class SafeVdnConfig(_SafeConfig, algorithms.VdnConfig):
-    """The settings of `VdnConfig`, `agent_mask_key` and `cooperative`."""
+class SafeVdnConfig(_SafeQConfig, algorithms.VdnConfig):
+    """Those of `VdnConfig`, `agent_mask_key`, `cooperative`, `double_dqn` and `n_steps`."""
 
 
 @dataclass
-class SafeQmixConfig(_SafeConfig, algorithms.QmixConfig):
-    """The settings of `QmixConfig`, `agent_mask_key` and `cooperative`."""
+class SafeQmixConfig(_SafeQConfig, algorithms.QmixConfig):
+    """Those of `QmixConfig`, `agent_mask_key`, `cooperative`, `double_dqn` and `n_steps`."""
 
 
 @dataclass
