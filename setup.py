@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 
 SOURCE = (Path(__file__).parent / "torchrl_safe" / "__init__.py").read_text(encoding="utf-8")
 EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
-EXAMPLES += ["pettingzoo>=1.25", "pygame-ce", "tensorboard", "typeguard>=4"]
+EXAMPLES += ["filelock>=3.13", "pettingzoo>=1.25", "pygame-ce", "tensorboard", "typeguard>=4"]
 REPORT = ["filelock>=3.13", "matplotlib>=3.6", "pyyaml", "scipy>=1.15"]
 EXPORT = ["onnx", "onnxruntime", "onnxscript"]
 

@@ -3,11 +3,11 @@
 import io
 import itertools
 import json
-import os
 import pickle
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,19 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 from torchrl.data import ReplayBuffer
 
+from torchrl_safe.report import ResultError, check_archive, replacing
+
 WEIGHTS, STATE, ABOUT = "checkpoint.pt", "resume.pt", "run.json"
-CURVE, PLOT, LOG = "curve.csv", "curve.png", "tensorboard"
+CURVE, PLOT, LOG, RESULTS = "curve.csv", "curve.png", "tensorboard", "results.json"
 
 
 def unused_folder(wanted: Path) -> Path:
     """Make `wanted`, or else the first of `wanted-2`, `wanted-3`, ... that does not exist."""
+    wanted.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = wanted if number == 1 else Path(f"{wanted}-{number}")
         with suppress(FileExistsError):
-            folder.mkdir(parents=True)
+            folder.mkdir()
             break
     return folder
 
@@ -37,7 +40,7 @@ def is_unstarted(folder: Path) -> bool:
 
 def vacate(folder: Path, overwrite: bool) -> None:
     """Refuse a folder that holds a run, or remove that run's files and no others."""
-    files = [folder / name for name in (WEIGHTS, STATE, ABOUT, CURVE, PLOT)]
+    files = [folder / name for name in (WEIGHTS, STATE, ABOUT, CURVE, PLOT, RESULTS)]
     if not overwrite and any(file.exists() for file in files):
         sys.exit(
             f"--out {folder} already holds a run. Name another folder, carry the run on with "
@@ -47,21 +50,23 @@ def vacate(folder: Path, overwrite: bool) -> None:
         file.unlink(missing_ok=True)
     if overwrite and (folder / LOG).exists():
         shutil.rmtree(folder / LOG)
-    folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def exiting(doing: str) -> Iterator[None]:
+    """Stop the script with a message, where the files or the system refuse."""
+    try:
+        yield
+    except OSError as error:
+        sys.exit(f"\n{doing}: {error.strerror}.")
+    except ResultError as error:
+        sys.exit(f"\n{doing}: {error}")
 
 
 def write_bytes(content: bytes | memoryview, path: Path) -> None:
     """All or nothing: a kill or a full disk leaves the earlier file whole."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        sys.exit(f"\nCould not write {path}, which is left as it was: {error.strerror}.")
+    with exiting(f"Could not write {path}, which is left as it was"), replacing(path) as file:
+        file.write(content)
 
 
 def write(content: dict, path: Path) -> None:
@@ -72,11 +77,12 @@ def write(content: dict, path: Path) -> None:
 
 def _read(path: Path, flag: str) -> dict:
     try:
+        check_archive(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         sys.exit(f"{flag} takes the folder of a run that has written {path.name}; found no {path}.")
-    except (OSError, EOFError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
-        sys.exit(f"{flag}: {path} is damaged, or is not a checkpoint ({type(error).__name__}).")
+    except (OSError, EOFError, KeyError, RuntimeError, ValueError, pickle.UnpicklingError):
+        sys.exit(f"{flag}: {path} is damaged, or is not a checkpoint.")
 
 
 def read_state(folder: Path) -> dict:

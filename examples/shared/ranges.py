@@ -30,6 +30,7 @@ RANGES = {
     "envs": COUNT,
     "epochs": COUNT,
     "features": COUNT,
+    "evaluate_every": COUNT,
     "export": (
         "a .onnx or .pt2 file in a folder that exists",
         lambda path: path.suffix in (".onnx", ".pt2") and path.parent.is_dir(),

@@ -4,9 +4,11 @@ import argparse
 import io
 import json
 import logging
+import shlex
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 import torch
 import tyro
+from filelock import BaseFileLock
 from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from torchrl import data, modules, objectives
@@ -23,6 +26,7 @@ from tqdm import tqdm
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 import torchrl_safe
+from torchrl_safe.report import RunName, add_evaluation, lock_run
 from torchrl_safe.testing import check_masks
 
 from . import checkpoints
@@ -43,7 +47,9 @@ PACKAGES = (
 )
 # Settings that are not taken over from a saved run, and those that may change when it resumes.
 PATHS, PLACE = ("out", "overwrite", "resume", "evaluate", "export"), ("device", "threads")
-ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every")
+ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every", "evaluate_every")
+Evaluate = Callable[[], dict[str, torch.Tensor]]
+"""Plays the greedy policy, and gives each metric's value in each episode."""
 
 
 @dataclass(kw_only=True)
@@ -64,6 +70,8 @@ class RunSettings:
     """CPU threads. Networks this small gain little from more."""
     checkpoint_every: int = 10_000
     """Frames between two checkpoints."""
+    evaluate_every: int = 20_000
+    """Frames between two evaluations of the greedy policy. The run also ends with one."""
     resume: Path | None = None
     """The folder of a run to carry on from its last checkpoint, with its settings."""
     evaluate: Path | None = None
@@ -116,6 +124,13 @@ def _with_saved_defaults(given: Settings) -> Settings:
         used = saved.get(name, getattr(type(given), name, value))
         if given.resume and name not in ADJUSTABLE and value != used:
             sys.exit(f"{flag(name)} cannot change with --resume: the run has {used}.")
+        # Both flags may name a module, and somebody's folder must not choose what is imported.
+        is_import = name == "network" or (name == "env" and ":" in value)
+        if is_import and value != getattr(given, name):
+            sys.exit(
+                f"The run's settings import {value!r}. If you trust that code, name it yourself: "
+                f"{flag(name)} {shlex.quote(value)}"
+            )
     return settings
 
 
@@ -160,38 +175,47 @@ def descend(
     optimizer.step()
 
 
-def _folder(settings: RunSettings, default: Path, about: bytes) -> Path:
+def _claim_folder(settings: RunSettings, default: Path, about: bytes) -> tuple[Path, BaseFileLock]:
+    """The run's folder, and the lock that keeps a second process out of it."""
     folder = settings.out or settings.resume or default
-    if settings.resume and folder.resolve() == settings.resume.resolve():
-        return folder
-    if settings.out or settings.overwrite:
+    with checkpoints.exiting(f"Could not use {folder} as the run's folder (--out)"):
+        if not (settings.out or settings.resume or settings.overwrite):
+            folder = checkpoints.unused_folder(default)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = lock_run(folder)
+        if settings.resume and folder.resolve() == settings.resume.resolve():
+            return folder, lock
         is_retry = (
             checkpoints.is_unstarted(folder) and (folder / checkpoints.ABOUT).read_bytes() == about
         )
-        checkpoints.vacate(folder, settings.overwrite or is_retry)
-        return folder
-    return checkpoints.unused_folder(default)
+        if settings.overwrite or not is_retry:
+            checkpoints.vacate(folder, settings.overwrite)
+        if settings.resume and (earlier := settings.resume / checkpoints.RESULTS).exists():
+            checkpoints.write_bytes(earlier.read_bytes(), folder / checkpoints.RESULTS)
+    return folder, lock
 
 
 class Report:
-    """A run's progress bar, TensorBoard log and checkpoints; at its end, the curve and its plot."""
+    """A run's progress bar, log, evaluations and checkpoints; at its end, the curve and its plot."""
 
     # What the curve shows, and the entry that holds it at an episode's end.
     measure, entry = "return", "episode_return"
 
-    def __init__(self, name: str, settings: RunSettings) -> None:
+    def __init__(self, name: str, settings: RunSettings, evaluate: Evaluate | None = None) -> None:
+        self.name = RunName("examples", settings.env, name, f"seed_{settings.seed}")
         self.title = f"{name}-{settings.env}-{settings.impl}-seed{settings.seed}"
         self.resumed = checkpoints.read_state(settings.resume) if settings.resume else {}
         self.settings = asdict(settings) | dict.fromkeys(PATHS)
         versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
         about = json.dumps({"settings": self.settings, "versions": versions}, indent=2).encode()
-        self.folder = _folder(settings, Path("runs") / self.title, about)
+        self.folder, self.lock = _claim_folder(settings, Path("runs") / self.title, about)
         checkpoints.write_bytes(about, self.folder / checkpoints.ABOUT)
 
         self.parts: dict[str, Any] = {}
         self.has_checked = False
         self.curve: list[tuple[int, float]] = self.resumed.get("curve", [])
         self.frames = self.first_frame = self.last_checkpoint = self.resumed.get("frames", 0)
+        self.evaluate, self.last_evaluation = evaluate, self.frames
         self.logger = TensorboardLogger(checkpoints.LOG, str(self.folder))
         self.bar = tqdm(total=settings.frames, initial=self.frames, unit="frame", mininterval=1)
         self.start = time.perf_counter()
@@ -227,11 +251,26 @@ class Report:
         self.bar.update(frames)
 
     def end_batch(self, loss: torch.nn.Module, metrics: TensorDictBase | None) -> None:
-        """Log what the loss gave in the last update, and write a checkpoint if one is due."""
+        """Log what the loss gave in the last update; evaluate and write a checkpoint, if due."""
         for name, value in ({} if metrics is None else metrics.flatten_keys("/")).items():
             self.logger.log_scalar(name, value.detach().float().mean().item(), self.frames)
+        every = self.settings["evaluate_every"]
+        is_last = self.frames >= self.settings["frames"]
+        if is_last or self.frames // every > self.last_evaluation // every:
+            self._evaluate()
         if self.frames - self.last_checkpoint >= self.settings["checkpoint_every"]:
             self._checkpoint(loss)
+
+    def _evaluate(self) -> None:
+        """It leaves the random stream as it was, so that training does not depend on it."""
+        self.last_evaluation, path = self.frames, self.folder / checkpoints.RESULTS
+        if self.evaluate is None:
+            return
+        device = torch.device(self.settings["device"])
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            metrics = {name: x.flatten().double().tolist() for name, x in self.evaluate().items()}
+        with checkpoints.exiting(f"Could not write {path}, which is left as it was"):
+            add_evaluation(path, self.name, self.frames, metrics)
 
     def _checkpoint(self, loss: torch.nn.Module) -> None:
         """A run may be killed between the two files: the first is all that --resume needs."""
@@ -245,6 +284,8 @@ class Report:
     def save(self, loss: torch.nn.Module) -> None:
         self.bar.close()
         speed = (self.frames - self.first_frame) / (time.perf_counter() - self.start)
+        if self.last_evaluation != self.frames:  # the last batch had nothing to learn from
+            self._evaluate()
         self._checkpoint(loss)
         self.logger.experiment.close()
         rows = "".join(f"{x},{y}\n" for x, y in [("frames", self.measure), *self.curve])
@@ -255,4 +296,5 @@ class Report:
         axes.plot(*zip(*self.curve, strict=True))
         figure.savefig(image := io.BytesIO(), format="png")
         checkpoints.write_bytes(image.getbuffer(), self.folder / checkpoints.PLOT)
+        self.lock.release()
         print(f"{speed:.0f} frames a second; the curve and the checkpoint are in {self.folder}")

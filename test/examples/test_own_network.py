@@ -1,6 +1,8 @@
 """The scripts with a user's own network."""
 
+import json
 import sys
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -45,12 +47,23 @@ def test_it_trains_resumes_and_evaluates(command, script):
         return [x for key, x in weights.items() if key.endswith("net.0.weight")]
 
     name = command.split()[0]
-    script(f"{command} {BRIEF} --env Pictured-v0 --network my_nets:convolutional")
+    network = "--network my_nets:convolutional"
+    script(f"{command} {BRIEF} --env Pictured-v0 {network}")
     first = kernels()
     assert len(first) >= 2
-    trained = script(f"{name} --resume run --frames 200")[-1]
+    trained = script(f"{name} --resume run --frames 200 {network}")[-1]
     assert not any(map(torch.equal, first, kernels()))
-    assert script(f"{name} --evaluate run")[-1] == trained
+    assert script(f"{name} --evaluate run {network}")[-1] == trained
+
+
+@pytest.mark.parametrize("flag", ["--evaluate", "--resume"])
+@pytest.mark.parametrize("setting", ["network", "env"])
+def test_a_folder_cannot_choose_what_is_imported(setting, flag, script):
+    Path("run").mkdir()
+    Path("run/run.json").write_text(json.dumps({"settings": {setting: "my_nets:table"}}))
+    with pytest.raises(SystemExit, match=f"name it yourself: --{setting} my_nets:table"):
+        script(f"ppo.py {flag} run")
+    assert "my_nets" not in sys.modules
 
 
 def test_a_discrete_state_is_an_index(script):

@@ -6,17 +6,16 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+from filelock import FileLock
+
+from torchrl_safe.report import read_runs
 
 PPO = "ppo.py --env CartPole-v1 --envs 4 --frames 100 --frames-per-batch 100 --hidden 8"
 
 
-@pytest.fixture(autouse=True)
-def no_evaluation(monkeypatch):
-    monkeypatch.setattr("shared.envs.greedy_return", lambda *_: 0)
-
-
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    return {path: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
 
 
 def test_a_run_is_replaced_only_on_request(script):
@@ -44,7 +43,7 @@ def test_the_same_command_twice_keeps_both_runs(script):
 
 
 def test_a_full_disk_leaves_every_file_whole(script, monkeypatch):
-    """A resumed run writes five files. The disk fills up at each in turn."""
+    """A resumed run writes six files. The disk fills up at each in turn."""
     script(f"{PPO} --out run")
 
     def fsync(descriptor):
@@ -53,7 +52,7 @@ def test_a_full_disk_leaves_every_file_whole(script, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fsync)
-    for room in range(5):
+    for room in range(6):
         before, left = contents("run"), iter(range(room, -1, -1))
         with pytest.raises(SystemExit, match=r"Could not write .*No space left"):
             script(f"ppo.py --resume run --frames {200 + 100 * room}")
@@ -77,10 +76,15 @@ def test_a_wrong_type_in_run_json_is_refused_by_name(script):
 
 @pytest.mark.parametrize(
     ("files", "again"),
-    [(1, f"{PPO} --out run"), (1, "ppo.py --resume run"), (2, "ppo.py --resume run")],
+    [
+        (1, f"{PPO} --out run"),
+        (2, f"{PPO} --out run"),
+        (2, "ppo.py --resume run"),
+        (3, "ppo.py --resume run"),
+    ],
 )
 def test_a_run_that_was_killed_early_starts_again(files, again, script, monkeypatch):
-    """It has written one file before its first checkpoint, and two halfway through that."""
+    """It has written two files before its first checkpoint, and three halfway through that."""
 
     def fsync(_):
         if not next(left):
@@ -94,5 +98,48 @@ def test_a_run_that_was_killed_early_starts_again(files, again, script, monkeypa
     with pytest.raises(SystemExit, match="--resume run"):
         script(f"{PPO} --seed 1 --out run")
     script(again)
-    for name in ("curve.csv", "checkpoint.pt"):
+    for name in ("curve.csv", "checkpoint.pt", "results.json"):
         assert Path("run", name).read_bytes() == Path("unbroken", name).read_bytes()
+
+
+def test_a_folder_that_is_in_use_is_refused_at_once(script):
+    script(f"{PPO} --out run")
+    before = contents("run")
+    with FileLock("run/.lock"):  # as another process holds it
+        for command in ("ppo.py --resume run --frames 200", f"{PPO} --out run --overwrite"):
+            with pytest.raises(SystemExit, match=r"Another process is still running .*run"):
+                script(command)
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize("out", ["file", "file/run"])
+def test_an_out_that_cannot_be_a_folder_is_named(out, script):
+    Path("file").write_text("mine")
+    with pytest.raises(SystemExit, match=f"Could not use {out} .*--out"):
+        script(f"{PPO} --out {out}")
+    assert Path("file").read_text() == "mine"
+
+
+def test_a_flipped_bit_in_a_weight_is_refused(script):
+    script(f"{PPO} --out run")
+    weights = torch.load("run/checkpoint.pt").values()
+    weight = next(x for x in weights if torch.is_tensor(x) and x.ndim == 2).numpy().tobytes()
+    for flag, path in [("--evaluate", "run/checkpoint.pt"), ("--resume", "run/resume.pt")]:
+        content = bytearray(Path(path).read_bytes())
+        content[content.index(weight) + 3] ^= 64
+        Path(path).write_bytes(content)
+        with pytest.raises(SystemExit, match=f"{path} is damaged"):
+            script(f"ppo.py {flag} run")
+
+
+def test_evaluations_are_kept_for_the_report_and_change_no_training(script):
+    script(f"{PPO} --frames 300 --out a")
+    script(f"{PPO} --frames 300 --out runs/b --evaluate-every 200")
+    assert Path("a/checkpoint.pt").read_bytes() == Path("runs/b/checkpoint.pt").read_bytes()
+    (first,), _ = read_runs(Path("runs"))
+    printed = script("ppo.py --resume runs/b --frames 400 --out runs/c")[-1]
+    (short, longer), notes = read_runs(Path("runs"))
+    assert short.evaluations == first.evaluations and not notes
+    assert (short.arm, longer.arm) == ("ppo frames=300", "ppo frames=400")
+    assert list(longer.evaluations) == [200, 300, 400]
+    assert printed == f"greedy return: {longer.curve('return')[400]:.2f}"

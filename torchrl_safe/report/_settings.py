@@ -26,7 +26,8 @@ _SAVING = ("checkpoint_interval", "checkpoint_at_end", "keep_checkpoints_num")
 _RESTORING = ("restore_file", "restore_map_location", "exclude_buffer_from_checkpoint")
 _INCIDENTAL = {
     *(f"experiment.{name}" for name in (*_PLACES, *_LOGS, *_SAVING, *_RESTORING)),
-    *("device", "threads", "checkpoint_every", "out", "overwrite", "resume", "evaluate", "export"),
+    *("device", "threads", "checkpoint_every", "evaluate_every"),
+    *("out", "overwrite", "resume", "evaluate", "export"),
 }
 # What an algorithm runs with if it lacks one of these settings, or was stored before it had it.
 _IMPLIED = {
