@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType, MarlGroupMapType, set_exploration_type
+from vmas.simulator.environment import Environment
 
 from benchmarl_tasks import ForagingTask, ZombiesTask
 from shared.checkpoints import Replay, load_weights
@@ -103,8 +105,21 @@ def build(settings: Settings, folder: str) -> Experiment:
     return Experiment(task_named(settings.env), algorithm, model, settings.seed, config)
 
 
+def greedy_episodes(experiment: Experiment) -> dict[str, torch.Tensor]:
+    """The first episode of each of some new environments."""
+    shared_by_vmas = list(Environment.vmas_random_state)  # a new one reseeds those that train
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        steps = experiment.env_func().rollout(
+            experiment.max_steps, experiment.policy, break_when_any_done=False
+        )
+    Environment.vmas_random_state[:] = shared_by_vmas
+    steps = with_team_return(steps)["next"]
+    first_end = steps["done"].byte().argmax(1, keepdim=True)
+    return {"return": steps["episode_return"].gather(1, first_end)}
+
+
 def train(experiment: Experiment, settings: Settings) -> None:
-    report = Report(settings.algorithm, settings)
+    report = Report(settings.algorithm, settings, partial(greedy_episodes, experiment))
     for group, loss in experiment.losses.items():
         parts = {"loss": loss, "replay": Replay(experiment.replay_buffers[group])}
         optimizers = experiment.optimizers[group]
@@ -126,13 +141,7 @@ def main(settings: Settings) -> None:
             load_weights(experiment.losses["agents"], settings.evaluate)
         else:
             train(experiment, settings)
-    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        steps = experiment.env_func().rollout(
-            experiment.max_steps, experiment.policy, break_when_any_done=False
-        )
-    steps = with_team_return(steps)["next"]
-    first_end = steps["done"].byte().argmax(1, keepdim=True)
-    print(f"greedy return: {steps['episode_return'].gather(1, first_end).mean():.2f}")
+    print(f"greedy return: {greedy_episodes(experiment)['return'].mean():.2f}")
 
 
 if __name__ == "__main__":

@@ -196,7 +196,7 @@ def _claim_folder(settings: RunSettings, default: Path, about: bytes) -> tuple[P
 
 
 class Report:
-    """A run's progress bar, log, evaluations and checkpoints; at its end, the curve and its plot."""
+    """A run's progress bar, log, evaluations and checkpoints; at its end, the curve and a plot."""
 
     # What the curve shows, and the entry that holds it at an episode's end.
     measure, entry = "return", "episode_return"

@@ -1,6 +1,12 @@
-"""A sweep, its plot and its checkpoints, from a folder outside the checkout."""
+"""Sweeps, their checkpoints and their report, from a folder outside the checkout."""
 
 import json
+import multiprocessing
+import os
+import pickle
+import runpy
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,44 +14,58 @@ from statistics import fmean
 
 import pytest
 import torch
+from filelock import FileLock
 
 pytest.importorskip("benchmarl")
 
 import hydra
 from benchmarl.hydra_config import load_algorithm_config_from_hydra
 
-import benchmarl_plot
 from benchmarl_experiment import Settings, main
 from benchmarl_plugin.experiments import every_algorithm, ours
+from torchrl_safe.benchmarl import SafeExperiment
+from torchrl_safe.benchmarl._presets import config_with_presets
+from torchrl_safe.report import read_runs
 
-pytestmark = pytest.mark.xdist_group("benchmarl_sweep")
-SMALL = {"loggers": [], "render": False, "max_n_frames": 20, "checkpoint_interval": 10}
-SMALL |= {"evaluation_interval": 10, "evaluation_episodes": 2, "off_policy_memory_size": 20}
+pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|divisible|No episode terminated)")
+SMALL = {"loggers": [], "render": False, "max_n_frames": 40, "checkpoint_interval": 10}
+SMALL |= {"evaluation_interval": 10, "evaluation_episodes": 2, "off_policy_memory_size": 40}
 SMALL |= {"on_policy_n_minibatch_iters": 1, "off_policy_n_optimizer_steps": 1}
 SMALL |= {"on_policy_collected_frames_per_batch": 10, "off_policy_collected_frames_per_batch": 10}
+SMALL |= {"keep_checkpoints_num": "null"}
+SWEEP = ["-m", "hydra.sweep.dir=runs", "task=vmas/balance", "task.max_steps=3"]
+SWEEP += ["model.num_cells=[4]", "critic_model.num_cells=[4]"]
+SWEEP += [f"experiment.{key}={value}" for key, value in SMALL.items()]
+PLUG_IN = "torchrl_safe.benchmarl"
 
 
-def run(module, *arguments, cwd):
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    process = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
-    assert process.returncode == 0, process.stderr[-2000:]
-    return process.stdout
+@pytest.fixture
+def command(monkeypatch, tmp_path, capsys):
+    """Runs a module in this process, which saves the imports, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(module, *arguments):
+        monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
+        capsys.readouterr()
+        runpy.run_module(module, run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
-@pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sweep")
-    choices = ["algorithm=safe_mappo,safe_qmix,qmix", "seed=0,1", "task=vmas/balance"]
-    small = ["task.max_steps=3", *(f"experiment.{key}={value}" for key, value in SMALL.items())]
-    run("torchrl_safe.benchmarl", "-m", *choices, *small, "hydra.sweep.dir=.", cwd=folder)
-    return folder
+def contents(pattern="*/*/**/*"):
+    return {x: x.read_bytes() for x in Path("runs").glob(pattern) if x.suffix in (".json", ".pt")}
 
 
-def evaluations(job):
-    (path,) = job.glob("*/*.json")
-    (seeds,) = json.loads(path.read_text())["vmas"]["balance"].values()
-    (steps,) = seeds.values()
-    return steps
+def checkpoint(frames):
+    (path,) = Path("runs").glob(f"*/*/checkpoints/checkpoint_{frames}.pt")
+    return path
+
+
+def updates(frames):
+    """How many steps each optimiser had taken."""
+    each = torch.load(checkpoint(frames))["optimizers"]["agents"].values()
+    return {int(state["step"]) for states in each for state in states.values()}
 
 
 @every_algorithm
@@ -56,32 +76,125 @@ def test_hydra_composes_each_algorithm_with_its_overrides(name):
     assert load_algorithm_config_from_hydra(config.algorithm) == ours(name, agent_mask_key=None)
 
 
-def test_the_plot_compares_the_sweeps_algorithms_over_its_seeds(sweep, capsys):
-    benchmarl_plot.main(sweep)
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[1] for line in lines[:3]] == ["qmix:", "safemappo:", "safeqmix:"]
-    low, high = sorted(fmean(evaluations(sweep / job)["step_2"]["return"]) for job in "01")
-    assert lines[1].endswith(f"{(low + high) / 2:.2f} ({low:.2f} to {high:.2f} over 2 seeds)")
-    assert (sweep / "returns.png").read_bytes().startswith(b"\x89PNG")
+def test_the_preset_gives_each_choice_its_own_part_and_yields_to_the_command_line():
+    def composed(*overrides):
+        with hydra.initialize_config_module("benchmarl.conf", version_base=None):
+            return hydra.compose(config_with_presets(), ["task=smax/8m", *overrides])
+
+    safe = composed("+preset=smax", "algorithm=safe_qmix", "algorithm.n_steps=2")
+    stock = composed("+preset=smax", "algorithm=qmix", "model=layers/gru")
+    assert safe.algorithm.double_dqn and safe.algorithm.n_steps == 2
+    assert safe.experiment == stock.experiment and safe.model == stock.critic_model
+    assert "num_cells" not in stock.model and not safe.experiment.loggers
+    assert not composed("algorithm=safe_qmix").algorithm.double_dqn
 
 
-def test_a_folder_without_results_is_refused(tmp_path):
-    with pytest.raises(SystemExit, match="holds no results"):
-        benchmarl_plot.main(tmp_path)
+def test_a_sweep_that_grows_trains_only_what_is_new_and_keeps_its_arms_apart(command):
+    brief = [*SWEEP, "experiment.max_n_frames=30", "experiment.evaluation_interval=20"]
+    command(PLUG_IN, *brief, "algorithm=safe_mappo", "++algorithm.cooperative=false")
+    first = contents()
+    printed = command(PLUG_IN, *brief, "algorithm=safe_mappo", "++algorithm.cooperative=true,false")
+    assert printed.count("is finished") == 1 and first.items() < contents().items()
+    runs, notes = read_runs(Path("runs"))
+    assert [run.arm for run in runs] == [f"safemappo cooperative={x}" for x in ("false", "true")]
+    assert not notes and all(list(run.evaluations) == [10, 20, 30] for run in runs)
+    assert runs[0].evaluations[30]["episode_length"] == [3, 3]
 
 
-def test_a_checkpoint_resumes(sweep):
-    first, last = sorted(sweep.glob("2/*/checkpoints/*.pt"))
-    last.unlink()
-    assert "Algorithm: safe_qmix" in run("torchrl_safe.benchmarl.resume", first, cwd=sweep)
-    assert torch.load(last)["state"]["total_frames"] == 20
+@pytest.mark.parametrize("writer", [PLUG_IN, "benchmarl.run"])
+def test_evaluating_and_resuming_keep_every_evaluation(writer, command):
+    """BenchMARL's own command writes the folders of earlier releases."""
+    command(writer, *SWEEP, "algorithm=safe_qmix")
+    shutil.move("runs", "moved")
+    stored = {x.name: x.read_bytes() for x in Path("moved").rglob("*.json")}
+    (path,) = Path("moved").rglob("checkpoint_20.pt")
+    assert "\nreturn: " in command(f"{PLUG_IN}.evaluate", path)
+    command(f"{PLUG_IN}.resume", path)
+    shutil.move("moved", "runs")
+    assert "is finished" in command(PLUG_IN, *SWEEP, "algorithm=safe_qmix")
+    assert {x.name: x.read_bytes() for x in Path("runs").rglob("*.json")} == stored
+    assert list(read_runs(Path("runs"))[0][0].evaluations) == [10, 20, 30, 40]
+    assert updates(40) == {4 if writer == PLUG_IN else 2}
 
 
-def test_a_checkpoint_is_evaluated(sweep):
-    (results,), (checkpoint,) = sweep.glob("3/*/*.json"), sweep.glob("3/*/checkpoints/*_20.pt")
-    results.unlink()
-    run("torchrl_safe.benchmarl.evaluate", checkpoint, cwd=sweep)
-    assert evaluations(sweep / "3")["step_2"]["step_count"] == 20
+def test_an_evaluation_is_stored_where_the_run_has_none(command):
+    command(PLUG_IN, *SWEEP, "algorithm=mappo", "experiment.evaluation_interval=40")
+    printed = command(f"{PLUG_IN}.evaluate", checkpoint(20))
+    (run,), _ = read_runs(Path("runs"))
+    assert list(run.evaluations) == [10, 20, 40]
+    assert f"\nreturn: {fmean(run.evaluations[20]['return']):.4g}\n" in printed
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_sweep_that_is_killed_at_each_write_ends_with_whole_curves(command):
+    """Each attempt is killed in a write, a later one every time, until one gets through."""
+    sweep = [*SWEEP, "algorithm=safe_mappo", "experiment.keep_checkpoints_num=1"]
+
+    def attempt(writes):
+        def fsync(descriptor):
+            if not next(left):
+                os.ftruncate(descriptor, 3)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        left, os.fsync = iter(range(writes, -1, -1)), fsync
+        command(PLUG_IN, *sweep)
+
+    seen = {}
+    for writes in range(6):
+        child = multiprocessing.get_context("fork").Process(target=attempt, args=[writes])
+        child.start()
+        child.join()
+        for path in Path("runs").rglob("*.json"):
+            steps = json.loads(path.read_bytes())["vmas"]["balance"]["safemappo"]["seed_0"]
+            assert seen.items() <= steps.items()
+            seen = {key: step for key, step in steps.items() if key != "absolute_metrics"}
+        runs, notes = read_runs(Path("runs"))
+        if child.exitcode != -signal.SIGKILL:
+            break
+        assert not runs and len(notes) == 1
+    assert writes >= 4 and child.exitcode == 0 and not notes
+    assert [list(run.evaluations) for run in runs] == [[10, 20, 30, 40]]
+    assert updates(40) == {4} and len(contents("*/*/checkpoints/*")) == 1
+
+
+def test_a_run_in_use_and_a_damaged_checkpoint_are_refused(command):
+    command(PLUG_IN, *SWEEP, "algorithm=safe_mappo", "experiment.max_n_frames=10")
+    path, before = checkpoint(10), contents()
+    with FileLock(path.parents[1] / ".lock"), pytest.raises(SystemExit, match="Another process"):
+        command(f"{PLUG_IN}.resume", path)
+    assert contents() == before
+    content = bytearray(before[path])
+    content[len(content) // 4] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(SystemExit, match=r"checkpoint_10\.pt is damaged"):
+        command(f"{PLUG_IN}.evaluate", path)
+    with pytest.raises(SystemExit, match=r"No such file.*absent\.pt"):
+        command(f"{PLUG_IN}.resume", "absent.pt")
+
+
+def test_a_resumed_run_has_its_optimisers_state_and_the_learning_rate_that_it_is_given(command):
+    command(PLUG_IN, *SWEEP, "algorithm=safe_mappo", "experiment.max_n_frames=10")
+    run = SafeExperiment.reload_from_file(checkpoint(10), {"lr": 0.5})
+    for name, saved in torch.load(checkpoint(10))["optimizers"]["agents"].items():
+        state = run.optimizers["agents"][name].state_dict()
+        torch.testing.assert_close(state["state"], saved, rtol=0, atol=0)
+        assert saved and state["param_groups"][0]["lr"] == 0.5
+    run.close()
+
+
+def test_a_users_game_is_a_task_on_the_command_line_of_a_new_process(tmp_path):
+    own = ["task=pettingzoo/own", "task.make=pettingzoo.classic.rps.rps:parallel_env"]
+    own += ["task.name=rps", "+task.options.max_cycles=3", "algorithm=safe_iql", "+preset=smax"]
+    own += ["experiment.off_policy_n_envs_per_worker=2"]
+    sweep = [x for x in SWEEP if x != "task=vmas/balance"]
+    process = subprocess.run(
+        [sys.executable, "-m", PLUG_IN, *sweep, *own], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert process.returncode == 0, process.stderr[-2000:]
+    (run,), _ = read_runs(tmp_path)
+    assert (run.arm, run.task) == ("safeiql", "pettingzoo/rps")
+    assert run.evaluations[40]["episode_length"] == [3, 3]
+    assert pickle.loads(run.path.with_name("config.pkl").read_bytes()).name == "rps"
 
 
 def test_the_example_trains_where_agents_die_and_resumes(tmp_path, capsys):
@@ -94,3 +207,4 @@ def test_the_example_trains_where_agents_die_and_resumes(tmp_path, capsys):
         "150",
         "300",
     ]
+    assert list(read_runs(tmp_path)[0][0].evaluations) == [150, 300]

@@ -65,6 +65,8 @@ class SafeExperiment(Experiment):
         return SafeExperiment(**stored | {"config": replace(stored["config"], **changes)})
 
     def _setup_name(self) -> None:
+        # Taken here, as BenchMARL's is: building the models and the environments changes them.
+        self._pickled = pickled_settings(**{name: vars(self).get(name) for name in _STORED.split()})
         config, folder = self.config, self._folder
         if folder is None and config.restore_file is not None:
             earlier = Path(config.restore_file).resolve().parent.parent
@@ -87,7 +89,7 @@ class SafeExperiment(Experiment):
 
     def _collection_loop(self) -> None:
         with replacing(self.folder_name / BENCHMARL) as file:
-            file.write(pickled_settings(**{name: vars(self).get(name) for name in _STORED.split()}))
+            file.write(self._pickled)
         if self.total_frames:  # a resumed run must not replay its first episodes
             seed = (self.seed + self.total_frames) % 2**31
             seed_everything(seed)
