@@ -4,6 +4,8 @@ BIN := .venv/bin
 OLD_BIN := .venv-benchmarl/bin
 # JAX is large, and only SMAX needs it.
 SMAX_BIN := .venv-smax/bin
+# BenchMARL and JAX together, for its tasks on SMAX and Hanabi.
+BENCH_BIN := .venv-bench/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 VERSIONS := 0.12 0.13 0.14
@@ -14,7 +16,7 @@ COMPARISONS := test/distributions test/modules test/objectives test/conformance 
 GUARANTEE := test_cell and (stock_on_the_valid_rows or all_true or poison)
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
-.PHONY: demo smax smax-curves test test-benchmarl test-versions test-older lint docs
+.PHONY: demo smax smax-table test-smax-tasks test test-benchmarl test-versions test-older lint docs
 .PHONY: twins curves figures gpu-check
 
 demo: .venv/.examples
@@ -24,8 +26,18 @@ demo: .venv/.examples
 smax: .venv-smax/.everything
 	$(SMAX_BIN)/python examples/smax.py $(FLAGS)
 
-smax-curves: .venv-smax/.everything
-	$(SMAX_BIN)/python examples/benchmarks/smax_curves.py $(FLAGS)
+# About six CPU-hours. Run it again after an interruption, and it goes on where it was.
+SWEEP := $(BENCH_BIN)/python -m torchrl_safe.benchmarl -m +preset=smax $(FLAGS)
+smax-table: .venv-bench/.everything
+	$(SWEEP) hydra.sweep.dir=runs/mappo algorithm=safe_mappo,mappo \
+		task=smax/2s3z,smax/3s5z,smax/smacv2_5_units seed=0,1,2,3,4
+	$(SWEEP) hydra.sweep.dir=runs/qmix algorithm=safe_qmix,qmix task=smax/3m,smax/2s3z seed=0,1,2
+	$(BENCH_BIN)/python -m torchrl_safe.report runs/mappo
+	$(BENCH_BIN)/python -m torchrl_safe.report runs/qmix
+
+test-smax-tasks: .venv-bench/.everything
+	$(BENCH_BIN)/python -c "import jaxmarl, torchrl_safe.benchmarl"
+	$(BENCH_BIN)/python -m pytest test/benchmarl_plugin/test_jax_tasks.py
 
 test: .venv/.everything
 	$(BIN)/python $(PYTEST)
@@ -70,7 +82,7 @@ gpu-check:
 	$(PYTHON) examples/benchmarks/gpu_check.py $(FLAGS)
 
 # torch goes in first, so that no other package chooses its build.
-.venv/.torch .venv-benchmarl/.torch .venv-smax/.torch: constraints.txt
+.venv/.torch .venv-benchmarl/.torch .venv-smax/.torch .venv-bench/.torch: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) torch
 	touch $@
@@ -89,6 +101,11 @@ gpu-check:
 
 .venv-smax/.everything: .venv-smax/.torch setup.py
 	$(SMAX_BIN)/python $(INSTALL) --editable ".[smax]" "torchrl==0.15.*"
+	touch $@
+
+.venv-bench/.everything: .venv-bench/.torch setup.py
+	$(BENCH_BIN)/python $(INSTALL) --editable ".[test,smax]" torchrl==0.11.1 hydra-joblib-launcher
+	$(BENCH_BIN)/python $(INSTALL) --no-deps benchmarl==1.5.2
 	touch $@
 
 # Without its dependencies BenchMARL leaves out torchvision and av, which only record videos.

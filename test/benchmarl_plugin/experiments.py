@@ -28,7 +28,9 @@ def theirs(name, **settings):
     return replace(getattr(algorithms, f"{name.capitalize()}Config").get_from_yaml(), **settings)
 
 
-def experiment(algorithm, folder, task=FORAGING, model="mlp", envs=2, frames=20, **settings):
+def experiment(
+    algorithm, folder, task=FORAGING, model="mlp", envs=2, frames=20, build=Experiment, **settings
+):
     """Two batches of `frames`, with two updates after each."""
     small = {"loggers": [], "evaluation": False, "create_json": False, "save_folder": str(folder)}
     small |= {"max_n_frames": 2 * frames, "lr": 0.01, "prefer_continuous_actions": False}
@@ -42,7 +44,7 @@ def experiment(algorithm, folder, task=FORAGING, model="mlp", envs=2, frames=20,
         network = replace(GruConfig.get_from_yaml(), hidden_size=8, mlp_num_cells=[])
     else:
         network = replace(MlpConfig.get_from_yaml(), num_cells=[8])
-    return Experiment(task, algorithm, network, 0, config)
+    return build(task, algorithm, network, 0, config)
 
 
 class Witness(Callback):

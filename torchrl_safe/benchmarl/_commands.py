@@ -76,9 +76,7 @@ def reopened(description: str | None) -> SafeExperiment:
 
 
 def _arguments(config: DictConfig, choice: str) -> dict[str, Any]:
-    """Those of an experiment, as it will store them."""
-    critic = hydra_config.load_model_config_from_hydra(config.critic_model)
-    critic.is_critic = True
+    """Those of an experiment."""
     if choice in TASKS:  # BenchMARL would warn that it has no schema for them
         task = TASKS[choice].get_task(OmegaConf.to_object(config.task))  # type: ignore[arg-type]
     else:
@@ -89,7 +87,7 @@ def _arguments(config: DictConfig, choice: str) -> dict[str, Any]:
         "model_config": hydra_config.load_model_config_from_hydra(config.model),
         "seed": config.seed,
         "config": hydra_config.load_experiment_config_from_hydra(config.experiment),
-        "critic_model_config": critic,
+        "critic_model_config": hydra_config.load_model_config_from_hydra(config.critic_model),
     }
 
 

@@ -65,7 +65,7 @@ class SafeExperiment(Experiment):
         return SafeExperiment(**stored | {"config": replace(stored["config"], **changes)})
 
     def _setup_name(self) -> None:
-        # Taken here, as BenchMARL's is: building the models and the environments changes them.
+        # Now, as BenchMARL does: a callback that is set up may hold what cannot be pickled.
         self._pickled = pickled_settings(**{name: vars(self).get(name) for name in _STORED.split()})
         config, folder = self.config, self._folder
         if folder is None and config.restore_file is not None:

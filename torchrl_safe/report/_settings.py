@@ -127,7 +127,9 @@ def _flattened(config: Mapping[str, Any]) -> Settings:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, _Inert):
-        value = {"class": type(value), **vars(value)}
+        # BenchMARL's models note on their configs that they were used.
+        public = {key: x for key, x in vars(value).items() if not key.startswith("_")}
+        value = {"class": type(value), **public}
     if isinstance(value, dict):
         return {str(key): _plain(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
