@@ -56,7 +56,7 @@ $(VERSIONS:%=test-on-%): test-on-%: .venv/torchrl-%
 # As much of those two as fits into CI's 20 minutes.
 test-older:
 	$(MAKE) test-benchmarl test-versions \
-		ONLY='-k "benchmarl or (test_docs and multi-agent) or ($(GUARANTEE))"' \
+		ONLY='-k "benchmarl or (test_docs and (multi-agent or benchmarking)) or ($(GUARANTEE))"' \
 		COMPARISONS='test/conformance/test_table.py -k "$(GUARANTEE)"'
 
 lint: .venv/.everything

@@ -12,6 +12,7 @@ nav:
       - Games: games.md
       - Actions of several parts: actions.md
       - Multi-agent: multi-agent.md
+      - Benchmarking multi-agent algorithms: benchmarking.md
       - Sets of units: unit-sets.md
       - Offline RL: offline.md
       - Recurrent agents: recurrent.md
