@@ -53,7 +53,7 @@ def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
     if not folder.is_dir():
         raise ResultError(f"{folder} is no folder. Name the one that a sweep wrote into.")
     runs, notes, damaged = [], [], []
-    for path in _files(folder, "*.json"):
+    for path in _files(folder, "*.[jJ][sS][oO][nN]"):
         try:
             found = read_evaluations(path) if path.name != EXAMPLE else None
             settings = read_settings(path.parent) if found else {}
