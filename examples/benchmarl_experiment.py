@@ -8,14 +8,14 @@ from typing import Literal
 
 import torch
 from benchmarl import algorithms
-from benchmarl.environments import TaskClass, VmasTask
+from benchmarl.environments import TaskClass, VmasTask, task_config_registry
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 from tensordict import TensorDictBase
-from torchrl.envs import ExplorationType, MarlGroupMapType, set_exploration_type
+from torchrl.envs import ExplorationType, set_exploration_type
 from vmas.simulator.environment import Environment
 
-from benchmarl_tasks import ForagingTask, ZombiesTask
+from benchmarl_tasks import ForagingTask
 from shared.checkpoints import Replay, load_weights
 from shared.run import Report, RunSettings, finite_total, parse
 from torchrl_safe import benchmarl as safe
@@ -31,7 +31,7 @@ class Settings(RunSettings):
     continuous: bool = False
     """Take continuous actions where the task has both kinds, as MADDPG and IDDPG always do."""
     cooperative: bool = False
-    """Let the agents share one return, which outlives each. Only among zombies does anyone die."""
+    """Let the agents share one reward and one return, which matters only among zombies."""
     frames: int = 45_000
     envs: int = 30
     frames_per_batch: int = 3000
@@ -43,19 +43,20 @@ class Settings(RunSettings):
 ZOMBIES = Settings(env="zombies", frames=15_000, envs=5, frames_per_batch=1500, gamma=0.97)
 
 
-def task_named(name: str) -> TaskClass:
-    if name.startswith("Foraging"):
-        return ForagingTask(name, {})
-    if name == "zombies":
-        game = {"max_cycles": 150, "spawn_delay": 5, "max_arrows": 4, "line_death": True}
-        return ZombiesTask(name, game | {"group_map": MarlGroupMapType.ALL_IN_ONE_GROUP})
-    return VmasTask[name.upper()].get_from_yaml()
+def task_of(settings: Settings) -> TaskClass:
+    if settings.env.startswith("Foraging"):
+        return ForagingTask(settings.env, {})
+    if settings.env == "zombies":
+        rewards = {"team_reward": "sum" if settings.cooperative else None, "use_state": False}
+        return task_config_registry["pettingzoo/zombies"].get_task(rewards)
+    return VmasTask[settings.env.upper()].get_from_yaml()
 
 
 def with_team_return(batch: TensorDictBase) -> TensorDictBase:
-    """VMAS and PettingZoo keep a return for each agent; their mean is the team's."""
+    """Where each agent has a return of its own, their mean is the team's."""
     each = batch.get(("next", "agents", "episode_reward"), None)
-    return batch if each is None else batch.copy().set(("next", "episode_return"), each.mean(-2))
+    team = batch["next", "episode_reward"] if each is None else each.mean(-2)
+    return batch.copy().set(("next", "episode_return"), team)
 
 
 class Recorder(Callback):
@@ -102,7 +103,7 @@ def build(settings: Settings, folder: str) -> Experiment:
     model = MlpConfig(
         num_cells=list(settings.hidden), layer_class=torch.nn.Linear, activation_class=torch.nn.ReLU
     )
-    return Experiment(task_named(settings.env), algorithm, model, settings.seed, config)
+    return Experiment(task_of(settings), algorithm, model, settings.seed, config)
 
 
 def greedy_episodes(experiment: Experiment) -> dict[str, torch.Tensor]:

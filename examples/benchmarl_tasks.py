@@ -1,11 +1,10 @@
-"""Two tasks that BenchMARL lacks: one with action masks, and one in which agents die."""
+"""How to hand BenchMARL a TorchRL environment of your own: here Level-Based Foraging."""
 
 from typing import Any
 
 from benchmarl.environments import TaskClass
-from benchmarl.environments.pettingzoo.common import PettingZooClass
 from torchrl.data import Composite
-from torchrl.envs import DoubleToFloat, EnvBase, FlattenObservation, PettingZooWrapper
+from torchrl.envs import EnvBase
 
 from shared.envs import ForagingBatch
 
@@ -56,34 +55,3 @@ class ForagingTask(TaskClass):
     @staticmethod
     def env_name() -> str:
         return "foraging"
-
-
-class ZombiesTask(PettingZooClass):
-    """PettingZoo's Knights, Archers and Zombies. The config holds the game's settings."""
-
-    def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int, device: str) -> Any:
-        from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
-
-        game = dict(self.config)
-        options = {key: game.pop(key) for key in ("group_map", "return_state") if key in game}
-
-        def make() -> EnvBase:
-            env = PettingZooWrapper(
-                knights_archers_zombies.parallel_env(**game),
-                use_mask=True,  # writes each group's "mask"
-                done_on_any=False,  # the others play on after a death
-                seed=seed,
-                device=device,
-                **options,
-            )
-            tables = [key for key in env.observation_keys if key[-1] != "mask"]
-            flatten = FlattenObservation(-2, -1, in_keys=tables)
-            return env.append_transform(flatten).append_transform(DoubleToFloat(tables))
-
-        return make
-
-    def supports_discrete_actions(self) -> bool:
-        return True
-
-    def has_render(self, env: EnvBase) -> bool:
-        return False

@@ -186,6 +186,8 @@ def test_exploration_gives_action_0_where_none_is_legal(name, tmp_path):
 def test_configs_have_benchmarls_defaults_and_pickle_by_their_public_names(name, tmp_path):
     config, stock = ours(name), vars(theirs(name))
     added = {"agent_mask_key": "mask", "cooperative": None}
+    added |= {"normalize_advantage": False} if name.endswith("ppo") else {}
+    added |= {"double_dqn": False, "n_steps": 1} if name in ("iql", "vdn", "qmix") else {}
     assert vars(pickle.loads(pickle.dumps(config))) == stock | added
     for kind in (type(config), config.associated_class()):
         assert pickle.dumps(kind, 0).startswith(b"ctorchrl_safe.benchmarl\nSafe")

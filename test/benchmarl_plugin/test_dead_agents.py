@@ -1,7 +1,5 @@
 """On PettingZoo's Knights, Archers and Zombies, where whoever walks off the field dies."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -9,10 +7,19 @@ pytest.importorskip("benchmarl")
 
 from benchmarl.algorithms import EnsembleAlgorithmConfig
 from benchmarl.environments import VmasTask
+from benchmarl.environments.pettingzoo.common import PettingZooClass
 from benchmarl.experiment import Callback
+from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 from tensordict.utils import expand_as_right
 from torchrl.data import Binary
-from torchrl.envs import MarlGroupMapType, RenameTransform, Transform
+from torchrl.envs import (
+    DoubleToFloat,
+    FlattenObservation,
+    MarlGroupMapType,
+    PettingZooWrapper,
+    RenameTransform,
+    Transform,
+)
 
 from benchmarl_plugin.experiments import (
     CONTINUOUS_NAMES,
@@ -24,7 +31,6 @@ from benchmarl_plugin.experiments import (
     trained,
     weights,
 )
-from benchmarl_tasks import ZombiesTask
 from support import NAN, close
 
 pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested")
@@ -32,12 +38,28 @@ GAME = {"max_cycles": 12, "max_zombies": 1, "max_arrows": 1, "line_death": True}
 ONE_TEAM = {"group_map": MarlGroupMapType.ALL_IN_ONE_GROUP}
 
 
-class Zombies(ZombiesTask):
-    """`transforms` makes a list of them for an environment."""
+class Zombies(PettingZooClass):
+    """The game in TorchRL's wrapper. `transforms` makes a list of them for an environment."""
 
     def __init__(self, transforms=None, **config):
         super().__init__("zombies", GAME | config)
         self.transforms = transforms
+
+    def get_env_fun(self, num_envs, continuous_actions, seed, device):
+        game = dict(self.config)
+        options = {key: game.pop(key) for key in ("group_map", "return_state") if key in game}
+        options |= {"use_mask": True, "done_on_any": False, "seed": seed}
+
+        def make():
+            env = PettingZooWrapper(knights_archers_zombies.parallel_env(**game), **options)
+            tables = [key for key in env.observation_keys if key[-1] != "mask"]
+            flatten = FlattenObservation(-2, -1, in_keys=tables)
+            return env.append_transform(flatten).append_transform(DoubleToFloat(tables))
+
+        return make
+
+    def supports_discrete_actions(self):
+        return True
 
     def get_env_transforms(self, env):
         return [Reckless(env.group_map), *(self.transforms(env) if self.transforms else [])]
@@ -86,8 +108,9 @@ class PoisonTheRest(Callback):
         for group in self.groups:
             dead = batch[group, "mask"].reshape(batch[group].shape) == 0
             assert dead.any()
-            for agents in (batch[group], batch["next", group]):
-                for key, x in agents.exclude("mask").items(True, True):
+            # An agent that is out of the mask and not done would be waiting for its turn.
+            for agents, kept in ((batch[group], ["done"]), (batch["next", group], [])):
+                for key, x in agents.exclude("mask", *kept).items(True, True):
                     poison = NAN if x.is_floating_point() else ~x if x.dtype == torch.bool else -99
                     agents[key] = torch.where(expand_as_right(dead, x), poison, x)
 
@@ -177,6 +200,7 @@ def test_the_loss_is_benchmarls_over_the_living(name, tmp_path):
 def test_the_return_of_one_who_dies(cooperative, tmp_path):
     run = zombies(ours("mappo", cooperative=cooperative, lmbda=1.0), tmp_path, gamma=1.0)
     batch = episode(run)
+    batch["next", "agents", "reward"] = torch.randn(*batch.shape, 1, 1).repeat(1, 1, 4, 1)
     data = loss_input(run, batch)
     alive, reward = batch["agents", "mask"][0], batch["next", "agents", "reward"][0, ..., 0]
     last = data["next", "agents", "state_value"][-1, 1:].mean()
@@ -203,9 +227,14 @@ def test_a_group_that_is_wiped_out_does_not_bootstrap(tmp_path):
     with torch.no_grad():
         batch = run.test_env.rollout(99, run.policy).unsqueeze(0)
     assert not batch["next", "terminated"].any()
-    has_died = batch["next", "archer", "terminated"].flatten()
-    assert torch.equal(loss_input(run, batch, "archer")["next", "terminated"].flatten(), has_died)
-    assert not loss_input(run, batch, "knight")["next", "terminated"].any()
+    loss, data = run.losses["archer"], loss_input(run, batch, "archer")
+    (death,) = data["next", "archer", "terminated"].flatten().nonzero()[0]
+    errors = []
+    for _ in range(2):
+        loss(data)
+        errors.append(data["td_error"].clone())
+        loss.target_mixer_network_params.data.apply_(lambda x: x + 1)
+    assert errors[0][death] == errors[1][death] > 0 and errors[0][0] != errors[1][0]
 
 
 def renamed(env):
@@ -249,18 +278,6 @@ def continuous(algorithm, folder, monkeypatch, **options):
     return experiment(algorithm, folder, task, frames=8, prefer_continuous_actions=True, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "cooperative", "count"), [("iql", None, 1), ("iql", False, 0), ("vdn", None, 0)]
-)
-def test_a_teams_reward_warns_once_unless_chosen(name, cooperative, count, tmp_path, recwarn):
-    run = zombies(ours(name, cooperative=cooperative), tmp_path)
-    batch = episode(run).exclude(("next", "agents", "reward"))
-    batch["next", "reward"] = torch.ones(*batch.shape, 1)
-    warnings.simplefilter("always")
-    loss_input(run, batch), loss_input(run, batch)
-    assert sum("cooperative=True" in str(x.message) for x in recwarn) == count
-
-
 @pytest.mark.parametrize("name", ["mappo", *CONTINUOUS_NAMES])
 def test_continuous_actions_and_a_death_that_no_flag_marks(name, tmp_path, monkeypatch):
     clean = weights_after(continuous(ours(name), tmp_path, monkeypatch))
@@ -275,10 +292,18 @@ def test_a_continuous_loss_is_benchmarls_over_the_living(name, tmp_path, monkeyp
         data = loss_input(run, run.test_env.rollout(4, run.policy))
     alive = data["agents", "mask"].squeeze(-1) != 0
     assert not alive.all()
+    by_hand = data.clone()
+    for agents in (by_hand["agents"], by_hand["next", "agents"]):
+        agents.update(
+            agents.select("observation", "action", strict=False).masked_fill(
+                agents["mask"][..., 0] == 0, 0
+            )
+        )
+    by_hand["next", "agents", "terminated"] = by_hand["next", "agents", "mask"] == 0
     stock.losses["agents"].reduction = "none"
     sides = []
-    for each in (run, stock):
+    for each, given in ((run, data), (stock, by_hand)):
         torch.manual_seed(0)
-        sides.append(each.losses["agents"](data.copy()))
+        sides.append(each.losses["agents"](given))
     for key in [key for key in sides[1].sorted_keys if key.startswith("loss")]:
         close(sides[0][key], sides[1][key][alive].mean(), 1e-5)

@@ -52,8 +52,11 @@ class _SafeAlgorithm(algorithms.Algorithm):
         ours.set_keys(**vars(stock.tensor_keys))
         ours.value_estimator.cooperative = self.cooperative
         ours.load_state_dict(stock.state_dict())
-        if mask := self._masks.get(group):
-            ours.loss_mask_key = ["auto", (group, mask.name)]
+        mask = self._masks.get(group)
+        ours.loss_mask_key = None if mask is None else mask.key
+        if mask is not None and (group, "reward") not in self.experiment.test_env.reward_keys:
+            # BenchMARL's copy for each agent would hide that the reward is the team's.
+            ours.set_keys(reward="reward")
         return ours, has_targets
 
     def _safe_loss(self, stock: Any, group: str) -> Any:
@@ -186,23 +189,21 @@ class _SafeQLearning(_SafeAlgorithm):
             legal, action = batch.get((group, "action_mask")), batch.get((group, "action"))
             played = action.unsqueeze(-1) == torch.arange(legal.shape[-1], device=legal.device)
             batch.set((group, "action_mask"), legal.masked_fill(played & legal.any(-1, True), 1))
-        return batch
+        return batch if self.n_steps == 1 else self._multi_step(group)(batch)
+
+    def _multi_step(self, group: str) -> MultiStep:
+        """An agent's own sum stops where it dies, and a team's goes on."""
+        loss = self.get_loss_and_updater(group)[0]
+        keys, options = loss.tensor_keys, {}
+        if keys.reward != "reward":
+            options = {"done_keys": [keys.done], "mask_key": loss.loss_mask_key}
+        gamma = self.experiment_config.gamma
+        return MultiStep(gamma, self.n_steps, reward_keys=[keys.reward], **options)
 
 
 class _SafeMixing(_SafeQLearning):
     def _safe_loss(self, stock: Any, group: str) -> Any:
         return self._q_loss(QMixerLoss, stock, stock.local_value_network, stock.mixer_network)
-
-    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
-        batch = super().process_batch(group, batch)
-        if mask := self._masks.get(group):
-            # Other groups may play on once this one is wiped out.
-            after = batch.get("next")
-            is_wiped_out = ~mask.alive(after).any(-1, keepdim=True)
-            after.update({flag: after.get(flag) | is_wiped_out for flag in ("done", "terminated")})
-        if self.n_steps > 1:
-            batch = MultiStep(self.experiment_config.gamma, self.n_steps)(batch)
-        return batch
 
 
 # BenchMARL names a run after its algorithm's class.

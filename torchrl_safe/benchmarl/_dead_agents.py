@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
 
-from ..functional._mask import as_bool
+from ..masking._reading import TRAJECTORY_IDS, Reading, mask_keys
 
 
 @dataclass(frozen=True)
@@ -18,38 +17,30 @@ class AgentMask:
     group: str
     name: str
 
-    def alive(self, step: TensorDictBase) -> Tensor:
-        """`[..., agents]`."""
-        agents = step.get(self.group)
-        return as_bool(agents.get(self.name), f"{self.group}/{self.name}").reshape(agents.shape)
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.group, self.name
 
     def clear_inputs(self, keys: list[Any], _policy: Any, args: tuple[TensorDictBase]) -> None:
         """A policy's pre-hook, which puts zeros in dead agents' `keys`."""
         (step,) = args
-        agents = step.get(self.group)
-        agents.update(agents.select(*keys).masked_fill(~self.alive(step), 0))
+        alive, agents = Reading.of(step, [self.key], named=[self.key]).valid, step.get(self.group)
+        for key in keys:
+            agents.set(key, alive.clear(agents.get(key)))
 
     def cleared(self, batch: TensorDictBase) -> TensorDictBase:
-        """A copy of `batch` with zeros for the dead, in which each death terminates its agent.
-
-        PettingZoo's mask is False for everyone once an episode is over. Those who were merely
-        truncated are alive in the copy, since their next observations are there to bootstrap from.
-        """
-        batch, alive = batch.copy(), self.alive(batch)
-        after, outcome = batch.get("next"), batch.get(("next", self.group))
-        done, terminated = (
-            outcome.get(flag, after.get(flag).unsqueeze(-1)).squeeze(-1)
-            for flag in ("done", "terminated")
-        )
-        survives = self.alive(after) | (alive & done & ~terminated)
-
-        later = outcome.masked_fill(~survives, 0)
-        later.set(self.name, survives.reshape(outcome.get(self.name).shape).to(later[self.name]))
-        for name, flag in (("done", done), ("terminated", terminated)):
-            later.set(name, (flag | ~(alive & survives)).unsqueeze(-1))
-        later.update(outcome.select("reward", strict=False).masked_fill(~alive, 0))
-        after.set(self.group, later)
-        return batch.set(self.group, batch.get(self.group).masked_fill(~alive, 0))
+        """A copy in which the dead get 0, since BenchMARL may take the mean over all agents."""
+        is_usual = self.key in mask_keys(batch, "auto", [(self.group,)])
+        try:
+            alive = Reading.of(batch, [self.key], named=[] if is_usual else [self.key]).valid
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{error} Under BenchMARL, give a turn-based game to PettingZooBatchTask, and name "
+                "a mask for deaths as `agent_mask_key`."
+            ) from None
+        # Each row is one environment's unbroken run, but a collector changes ids after a death.
+        batch, key = batch.exclude(*TRAJECTORY_IDS).copy(), ("next", self.group, "reward")
+        return batch.set(key, alive.clear(batch.get(key))) if key in batch else batch
 
 
 def find_masks(experiment: Any, name: str | None, is_required: bool) -> dict[str, AgentMask]:
