@@ -38,6 +38,7 @@ class SafeExperiment(Experiment):
     """
 
     config: Any
+    folder_name: Path
     logger: Any
 
     def __init__(self, *args: Any, folder: Path | None = None, **kwargs: Any) -> None:
@@ -147,7 +148,7 @@ class _KeepingLogger(Logger):
     """Takes over from BenchMARL's logger, and from its JSON writer, which starts each file anew."""
 
     def __init__(self, stock: Logger) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.evaluated_at: int | None = None
         self.latest: dict[str, list[float]] = {}
         if stock.json_writer is not None:

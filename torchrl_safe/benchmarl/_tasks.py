@@ -155,9 +155,9 @@ class PettingZooBatchTask(_BatchTask):
     ) -> None:
         if not isinstance(max_steps, int) or max_steps < 1:
             raise ValueError(f"`max_steps` must be a positive integer, found {max_steps!r}.")
-        config = {"make": make, "max_steps": max_steps, "options": dict(options or {})}
-        config |= {"team_reward": team_reward, "one_group": one_group, "use_state": use_state}
-        super().__init__(name, config)
+        game = {"make": make, "max_steps": max_steps, "options": dict(options or {})}
+        team = {"team_reward": team_reward, "one_group": one_group, "use_state": use_state}
+        super().__init__(name, {**game, **team})
 
     def _batch(self, num_envs: int, **options: Any) -> EnvBase:
         make = self.config["make"]
