@@ -23,20 +23,20 @@ _EXPERIMENT = {
     "on_policy_n_minibatch_iters": 4,
     "off_policy_n_envs_per_worker": 125,
     "off_policy_collected_frames_per_batch": 2500,
-    "off_policy_train_batch_size": 256,
-    "off_policy_n_optimizer_steps": 25,
+    "off_policy_train_batch_size": 512,
+    "off_policy_n_optimizer_steps": 20,
     "off_policy_memory_size": 50_000,
     "exploration_eps_init": 1.0,
-    "exploration_eps_end": 0.02,
+    "exploration_eps_end": 0.03,
     "exploration_anneal_frames": 150_000,
     "polyak_tau": 0.03,
     "lr": 0.001,
     "clip_grad_val": 0.5,
 }
 _MLP = {"num_cells": [128, 128], "activation_class": "torch.nn.ReLU"}
-_PPO = {"lmbda": 0.9, "entropy_coef": 0.002}
+_PPO = {"lmbda": 0.95, "entropy_coef": 0.002}
 _SAFE_PPO = _PPO | {"normalize_advantage": True}
-_SAFE_Q = {"double_dqn": True, "n_steps": 3}
+_SAFE_Q = {"double_dqn": True, "n_steps": 5}
 _ALGORITHMS = {
     **dict.fromkeys(["mappo", "ippo"], _PPO),
     **dict.fromkeys(["safe_mappo", "safe_ippo"], _SAFE_PPO),
