@@ -106,8 +106,8 @@ def build(settings: Settings, folder: str) -> Experiment:
     return Experiment(task_of(settings), algorithm, model, settings.seed, config)
 
 
-def greedy_episodes(experiment: Experiment) -> dict[str, torch.Tensor]:
-    """The first episode of each of some new environments."""
+def greedy_returns(experiment: Experiment) -> torch.Tensor:
+    """Those of the first episode in each of some new environments."""
     shared_by_vmas = list(Environment.vmas_random_state)  # a new one reseeds those that train
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
         steps = experiment.env_func().rollout(
@@ -116,11 +116,11 @@ def greedy_episodes(experiment: Experiment) -> dict[str, torch.Tensor]:
     Environment.vmas_random_state[:] = shared_by_vmas
     steps = with_team_return(steps)["next"]
     first_end = steps["done"].byte().argmax(1, keepdim=True)
-    return {"return": steps["episode_return"].gather(1, first_end)}
+    return steps["episode_return"].gather(1, first_end)
 
 
 def train(experiment: Experiment, settings: Settings) -> None:
-    report = Report(settings.algorithm, settings, partial(greedy_episodes, experiment))
+    report = Report(settings.algorithm, settings, partial(greedy_returns, experiment))
     for group, loss in experiment.losses.items():
         parts = {"loss": loss, "replay": Replay(experiment.replay_buffers[group])}
         optimizers = experiment.optimizers[group]
@@ -142,7 +142,7 @@ def main(settings: Settings) -> None:
             load_weights(experiment.losses["agents"], settings.evaluate)
         else:
             train(experiment, settings)
-    print(f"greedy return: {greedy_episodes(experiment)['return'].mean():.2f}")
+    print(f"greedy return: {greedy_returns(experiment).mean():.2f}")
 
 
 if __name__ == "__main__":

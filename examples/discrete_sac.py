@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gymnasium.spaces import Discrete
@@ -10,7 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from shared.checkpoints import load_weights
-from shared.envs import NOWHERE, greedy_return, gym_env, logit_count, mask_source
+from shared.envs import NOWHERE, greedy_returns, gym_env, logit_count, mask_source
 from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
@@ -80,15 +81,16 @@ def main(settings: Settings, rl: Any) -> None:
         target_entropy_weight=settings.target_entropy_weight or 0.0,
     )
     loss.make_value_estimator(gamma=settings.gamma)
+    score = partial(greedy_returns, settings.env, actor, settings.device)
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
         env.games[0].reset()  # part of the random stream on which the stored curves were drawn
         random_frames = settings.random_frames if mask_source(env) == NOWHERE else 0
-        report = Report("sac", settings)
+        report = Report("sac", settings, score)
         train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
     export(actor, env, settings.export)
-    print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
+    print(f"greedy return: {score().mean():.2f}")
 
 
 if __name__ == "__main__":

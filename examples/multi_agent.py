@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP, QMixer, QValueModule
 
 from shared.checkpoints import load_weights
-from shared.envs import mean_return
+from shared.envs import episode_returns, mean_return
 from shared.export import Exportable, export
 from shared.games import foraging_env
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
@@ -114,10 +114,13 @@ def main(settings: Settings, rl: Any) -> None:
         loss.set_keys(action=("agents", "action"), **shared)
         loss.make_value_estimator(gamma=settings.gamma)
 
+    def score() -> torch.Tensor:
+        return episode_returns(foraging_env(settings.env, 50, 10_000, settings.device), actor)
+
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     elif settings.algorithm == "mappo":
-        train_on_policy(env, actor, estimator, loss, settings, Report("mappo", settings))
+        train_on_policy(env, actor, estimator, loss, settings, Report("mappo", settings, score))
     elif settings.algorithm == "qmix":
         explore = rl.EGreedyModule(
             env.full_action_spec_unbatched["agents", "action"],
@@ -127,10 +130,10 @@ def main(settings: Settings, rl: Any) -> None:
             action_mask_key=("agents", "action_mask"),
             device=settings.device,
         )
-        explorer, report = TensorDictSequential(actor, explore), Report("qmix", settings)
+        explorer, report = TensorDictSequential(actor, explore), Report("qmix", settings, score)
         train_off_policy(env, explorer, loss, settings, report, exploration=explore)
     else:
-        report = Report(settings.algorithm, settings)
+        report = Report(settings.algorithm, settings, score)
         train_off_policy(env, actor, loss, settings, report, share_with_agents)
     export(actor, env, settings.export)
 

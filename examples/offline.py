@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
 from shared.checkpoints import load_weights
-from shared.envs import gym_env, logit_count, mean_return, taxi_starts
+from shared.envs import episode_returns, gym_env, logit_count, taxi_starts
 from shared.export import Exportable, export
 from shared.networks import masked_actor, network
 from shared.run import Report, RunSettings, descend, library, parse
@@ -27,6 +27,7 @@ class Settings(RunSettings, Exportable):
     frames: int = 800_000
     """How many logged steps to train on, repeats included."""
     checkpoint_every: int = 100_000
+    evaluate_every: int = 400_000
     logged_frames: int = 50_000
     """The length of the log."""
     noise: float = 0.4
@@ -91,7 +92,7 @@ def build(env: EnvBase, settings: Settings, rl: Any) -> tuple[Any, Any]:
 def train(log: TensorDictBase, loss: Any, score: Any, settings: Settings) -> None:
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
     targets = None if settings.algorithm == "bc" else SoftUpdate(loss, eps=settings.polyak)
-    report = Report(f"offline-{settings.algorithm}", settings)
+    report = Report(f"offline-{settings.algorithm}", settings, score)
     report.track(loss=loss, optimizer=optimizer)
     report.check([log], loss)
     while report.frames < settings.frames:
@@ -100,7 +101,7 @@ def train(log: TensorDictBase, loss: Any, score: Any, settings: Settings) -> Non
             descend(metrics, optimizer)
             if targets is not None:
                 targets.step()
-        report.advance(settings.updates_per_batch * settings.batch_size, score())
+        report.advance(settings.updates_per_batch * settings.batch_size, score().mean().item())
         report.end_batch(loss, metrics)
     report.save(loss)
 
@@ -112,12 +113,12 @@ def main(settings: Settings, rl: Any) -> None:
         sys.exit("--impl torchrl cannot clone index actions. Leave it out, or pick cql or iql.")
     env = gym_env(settings.env, settings.envs, settings.seed, settings.device)
     policy, loss = build(env, settings, rl)
-    score = partial(mean_return, taxi_starts(settings.env, settings.device), policy)
+    score = partial(episode_returns, taxi_starts(settings.env, settings.device), policy)
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
         train(write_log(env, settings), loss, score, settings)
-    print(f"greedy return: {score():.2f}")
+    print(f"greedy return: {score().mean():.2f}")
     export(policy, env, settings.export)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gymnasium.spaces import Discrete
@@ -9,7 +10,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from shared.checkpoints import load_weights
-from shared.envs import greedy_return, gym_env, logit_count, mask_source
+from shared.envs import greedy_returns, gym_env, logit_count, mask_source
 from shared.export import Exportable, export
 from shared.loops import OnPolicySettings, train_on_policy
 from shared.networks import masked_actor, network
@@ -71,12 +72,13 @@ def main(settings: Settings, rl: Any) -> None:
         entropy_coeff=settings.entropy_coeff,
         normalize_advantage=True,
     )
+    score = partial(greedy_returns, settings.env, actor, settings.device)
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
-        train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings))
+        train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings, score))
     export(actor, env, settings.export)
-    print(f"greedy return: {greedy_return(settings.env, actor, settings.device):.2f}")
+    print(f"greedy return: {score().mean():.2f}")
 
 
 if __name__ == "__main__":

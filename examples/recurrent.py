@@ -9,14 +9,14 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import nn
+from torch import Tensor, nn
 from torchrl.collectors.utils import split_trajectories
 from torchrl.data import SliceSampler
 from torchrl.envs import InitTracker, TransformedEnv
 from torchrl.modules import set_recurrent_mode
 
 from shared.checkpoints import load_weights
-from shared.envs import gym_env, logit_count, mean_return
+from shared.envs import episode_returns, gym_env, logit_count
 from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor, network
@@ -137,11 +137,14 @@ def main(settings: Settings, rl: Any) -> None:
             ),
         )
 
+    def score(games: int = 50) -> Tensor:
+        return episode_returns(environment(settings, games, 10_000, gru), actor)
+
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
-        train(loss, settings, Report(f"recurrent-{settings.algorithm}", settings))
-    print(f"greedy return: {mean_return(environment(settings, 500, 10_000, gru), actor):.2f}")
+        train(loss, settings, Report(f"recurrent-{settings.algorithm}", settings, score))
+    print(f"greedy return: {score(500).mean():.2f}")
     export(actor, env, settings.export)
 
 

@@ -18,7 +18,7 @@ from torchrl.envs import ExplorationType
 from torchrl.modules import MLP
 
 from shared.checkpoints import load_weights
-from shared.envs import mean_return
+from shared.envs import episode_returns, mean_return
 from shared.export import Exportable, export
 from shared.loops import OnPolicySettings, train_on_policy
 from shared.run import Report, parse
@@ -152,7 +152,7 @@ def main(settings: Settings) -> None:
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
-        report = Report("ppo", settings)
+        report = Report("ppo", settings, lambda: episode_returns(workshop(200, 10_000), actor))
         train_on_policy(env, actor, estimator, loss, settings, report, by_episode, keep_rows=True)
     export(actor, env, settings.export)
 

@@ -1,6 +1,6 @@
 """PPO or SAC by self-play on PettingZoo's tic-tac-toe or Connect Four, with one policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -89,12 +89,18 @@ def main(settings: Settings, rl: Any) -> None:
         )
         loss.make_value_estimator(gamma=settings.gamma)
 
+    def score() -> torch.Tensor:
+        brief = replace(settings, games=min(settings.games, 100))
+        return torch.cat([against_random(brief, actor, seat) for seat in range(2)])
+
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     elif settings.algorithm == "ppo":
-        train_on_policy(env, actor, estimator, loss, settings, Report("ppo", settings), by_seat)
+        train_on_policy(
+            env, actor, estimator, loss, settings, Report("ppo", settings, score), by_seat
+        )
     else:
-        train_off_policy(env, actor, loss, settings, Report("sac", settings), by_seat)
+        train_off_policy(env, actor, loss, settings, Report("sac", settings, score), by_seat)
     export(actor, env, settings.export)
 
     for seat, name in enumerate(("first", "second")):

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
+import torch
 import tyro
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -44,6 +45,7 @@ class Settings(OnPolicySettings, OffPolicySettings):
     features: int = 64
     """The size of the GRU's state."""
     checkpoint_every: int = 100_000
+    evaluate_every: int = 100_000
     games: int = 1024
     """The battles of the final evaluation."""
     updates_per_batch: int = 16
@@ -168,21 +170,28 @@ def qmix(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[An
     return actor, loss, train
 
 
-def main(settings: Settings) -> None:
+def environment(settings: Settings, gru: rl.GRUModule) -> TransformedEnv:
     env = team_env(settings.env, settings.envs, settings.seed, settings.device)
+    return env.append_transform(InitTracker()).append_transform(gru.make_tensordict_primer())
+
+
+def main(settings: Settings) -> None:
     size = settings.features
     gru = rl.GRUModule(
         size, size, in_keys=[EMBEDDING, MEMORY, "is_init"], out_keys=[FEATURES, ("next", *MEMORY)]
     )
-    env = env.append_transform(InitTracker()).append_transform(gru.make_tensordict_primer())
+    env, trial = environment(settings, gru), environment(settings, gru)
     actor, loss, train = (qmix if settings.algorithm == "qmix" else ppo)(env, gru, settings)
+
+    def score(games: int = settings.envs) -> torch.Tensor:
+        trial.set_seed(10_000)
+        return torch.tensor(win_rate(trial, actor, games, greedy=True))
 
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
-        train(WinReport(settings.algorithm, settings))
-    env.set_seed(10_000)
-    print(f"win rate: {win_rate(env, actor, settings.games, greedy=True):.2f}")
+        train(WinReport(settings.algorithm, settings, score))
+    print(f"win rate: {score(settings.games):.2f}")
 
 
 if __name__ == "__main__":

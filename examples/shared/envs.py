@@ -147,8 +147,8 @@ def mean_return(env: EnvBase, policy: Any, *, greedy: bool = True) -> float:
     return episode_returns(env, policy, greedy=greedy).mean().item()
 
 
-def greedy_return(name: str, policy: Any, device: str) -> float:
-    """Over all start states on Taxi, and over 20 episodes elsewhere."""
+def greedy_returns(name: str, policy: Any, device: str) -> torch.Tensor:
+    """From all start states on Taxi, and of 20 episodes elsewhere."""
     is_taxi = name.startswith("Taxi-v")
     env = taxi_starts(name, device) if is_taxi else gym_env(name, 20, 10_000, device)
-    return mean_return(env, policy)
+    return episode_returns(env, policy)

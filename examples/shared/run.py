@@ -48,8 +48,8 @@ PACKAGES = (
 # Settings that are not taken over from a saved run, and those that may change when it resumes.
 PATHS, PLACE = ("out", "overwrite", "resume", "evaluate", "export"), ("device", "threads")
 ADJUSTABLE = (*PATHS, *PLACE, "frames", "checkpoint_every", "evaluate_every")
-Evaluate = Callable[[], dict[str, torch.Tensor]]
-"""Plays the greedy policy, and gives each metric's value in each episode."""
+Evaluate = Callable[[], torch.Tensor]
+"""Plays the greedy policy, and gives each episode's return, or whatever else the run measures."""
 
 
 @dataclass(kw_only=True)
@@ -268,7 +268,7 @@ class Report:
             return
         device = torch.device(self.settings["device"])
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            metrics = {name: x.flatten().double().tolist() for name, x in self.evaluate().items()}
+            metrics = {self.measure.replace(" ", "_"): self.evaluate().flatten().tolist()}
         with checkpoints.exiting(f"Could not write {path}, which is left as it was"):
             add_evaluation(path, self.name, self.frames, metrics)
 
