@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.collectors import Collector
 from torchrl.data import (
     LazyTensorStorage,
@@ -77,6 +77,13 @@ def _counted(batch: TensorDictBase) -> TensorDictBase:
     """The steps in one row, without padding, which would only take up room in a buffer."""
     keep = batch.get(("collector", "mask"), None)
     return batch.flatten() if keep is None else batch[keep]
+
+
+def _agents_flags(batch: TensorDictBase) -> list[tuple[str, ...]]:
+    """Who is alive, and who was truncated. A loss finds these by itself, and so lists neither."""
+    groups = [name for name, x in batch.items() if is_tensor_collection(x) and x.ndim > batch.ndim]
+    names = ("mask", "truncated")
+    return [(*step, x, name) for step in [(), ("next",)] for x in groups for name in names]
 
 
 def train_on_policy(
@@ -154,7 +161,7 @@ def train_off_policy(
         steps = prepare(batch)
         # N-step sums hide a stale mask, which the single steps show.
         report.check([batch, steps] if "steps_to_next_obs" in steps else [steps], loss)
-        buffer.extend(_counted(steps).select(*stored, strict=False))
+        buffer.extend(_counted(steps).select(*stored, *_agents_flags(steps), strict=False))
         if len(buffer) and report.frames >= settings.random_frames:
             for _ in range(settings.updates_per_batch):
                 metrics = loss(buffer.sample())
