@@ -138,4 +138,9 @@ class Replay:
             steps = TensorDict(state["steps"], [state["count"]])
             for key, shape in state["groups"].items():
                 steps[key].batch_size = shape
+                if len(shape) > 1 and "mask" not in steps[key]:
+                    # Up to version 0.4, a team's mask was called "alive", or nobody could die.
+                    steps[key]["mask"] = steps[key].pop(
+                        "alive", torch.ones(shape, dtype=torch.bool)
+                    )
             self.buffer.extend(steps)

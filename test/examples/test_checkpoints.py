@@ -87,6 +87,19 @@ def test_every_script_picks_up_all_that_it_saved(command, script, few_foraging_g
             assert third["parts"][key]["count"] > part["count"]
 
 
+def test_a_teams_stored_steps_from_before_they_had_a_mask_still_count(script, few_foraging_games):
+    few_foraging_games(2)
+    script(f"multi_agent.py --algorithm qmix --updates-per-batch 1 {SMALL}")
+    earlier = state()
+    steps = earlier["parts"]["replay"]["steps"]
+    for agents in (steps["agents"], steps["next"]["agents"]):
+        del agents["mask"], agents["truncated"]
+    torch.save(earlier, "run/resume.pt")
+    script("multi_agent.py --resume run --frames 400")
+    steps = state()["parts"]["replay"]["steps"]
+    assert steps["agents"]["mask"].all() and steps["next"]["agents"]["mask"][:200].all()
+
+
 def test_evaluating_gives_the_trained_return_and_writes_nothing(script, tmp_path):
     def files():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
