@@ -7,6 +7,8 @@ SOURCE = (Path(__file__).parent / "torchrl_safe" / "__init__.py").read_text(enco
 EXAMPLES = ["gymnasium>=1.3", "lbforaging>=2.0", "matplotlib", "scipy>=1.15", "tqdm", "tyro"]
 EXAMPLES += ["filelock>=3.13", "pettingzoo>=1.25", "pygame-ce", "tensorboard", "typeguard>=4"]
 REPORT = ["filelock>=3.13", "matplotlib>=3.6", "pyyaml", "scipy>=1.15"]
+# Hydra 1.4 reads a choice with a slash, such as BenchMARL's `model: layers/mlp`, in another way.
+HYDRA = "hydra-core>=1.3,<1.4"
 EXPORT = ["onnx", "onnxruntime", "onnxscript"]
 
 setup(
@@ -28,9 +30,16 @@ setup(
         "jaxmarl": ["gymnasium>=1.0", "jaxmarl>=0.2,<0.3"],
         "llm": ["transformers", "tqdm", "tyro"],
         "report": REPORT,
-        "benchmarl": [*REPORT, "benchmarl>=1.5.2,<1.6", "pettingzoo>=1.25", "pygame-ce", "vmas"],
+        "benchmarl": [
+            *REPORT,
+            HYDRA,
+            "benchmarl>=1.5.2,<1.6",
+            "pettingzoo>=1.25",
+            "pygame-ce",
+            "vmas",
+        ],
         "smax": [*EXAMPLES, "jaxmarl>=0.2,<0.3"],
-        "test": [*EXAMPLES, *EXPORT, "hydra-core", "hypothesis", "pytest", "pytest-xdist"],
+        "test": [*EXAMPLES, *EXPORT, HYDRA, "hypothesis", "pytest", "pytest-xdist"],
         "dev": ["build", "mkdocs<2", "mkdocstrings[python]", "mypy", "peft", "ruff"],
     },
 )
