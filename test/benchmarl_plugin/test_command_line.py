@@ -184,15 +184,21 @@ def test_a_resumed_run_has_its_optimisers_state_and_the_learning_rate_that_it_is
 
 def test_a_users_game_is_a_task_on_the_command_line_of_a_new_process(tmp_path):
     own = ["task=pettingzoo/own", "task.make=pettingzoo.classic.rps.rps:parallel_env"]
-    own += ["task.name=rps", "+task.options.max_cycles=3", "algorithm=safe_iql", "+preset=smax"]
-    own += ["experiment.off_policy_n_envs_per_worker=2"]
+    own += [
+        "task.name=rps",
+        "+task.options.max_cycles=3",
+        "algorithm=safe_iql,ippo",
+        "+preset=smax",
+    ]
+    own += [f"experiment.{kind}_policy_n_envs_per_worker=2" for kind in ("on", "off")]
     sweep = [x for x in SWEEP if x != "task=vmas/balance"]
     process = subprocess.run(
         [sys.executable, "-m", PLUG_IN, *sweep, *own], capture_output=True, text=True, cwd=tmp_path
     )
     assert process.returncode == 0, process.stderr[-2000:]
-    (run,), _ = read_runs(tmp_path)
-    assert (run.arm, run.task) == ("safeiql", "pettingzoo/rps")
+    (other, run), _ = read_runs(tmp_path)
+    assert (other.arm, run.arm, run.task) == ("ippo", "safeiql", "pettingzoo/rps")
+    assert run.settings["algorithm.double_dqn"] and other.settings["algorithm.lmbda"] == 0.95
     assert run.evaluations[40]["episode_length"] == [3, 3]
     assert pickle.loads(run.path.with_name("config.pkl").read_bytes()).name == "rps"
 

@@ -60,8 +60,10 @@ def config_with_presets() -> str:
     for part in ("model", "critic_model"):
         store(f"preset_{part}/smax/layers", "mlp", {part: _MLP})
     choices = {"algorithm": "algorithm", "model": "model", "critic_model": "model@critic_model"}
+    # A choice is missing while Hydra reads a sweep's command, if the sweep runs over it.
+    chosen = "${{oc.select:{},none}}".format
     parts = [
-        {f"optional preset_{part}": f"${{oc.select:preset,none}}/${{{choice}}}"}
+        {f"optional preset_{part}": f"{chosen('preset')}/{chosen(choice)}"}
         for part, choice in choices.items()
     ]
     store(None, "config_with_presets", {"defaults": ["config", *parts, "_self_"]})
