@@ -16,7 +16,8 @@ COMPARISONS := test/distributions test/modules test/objectives test/conformance 
 GUARANTEE := test_cell and (stock_on_the_valid_rows or all_true or poison)
 TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
-.PHONY: demo smax smax-table test-smax-tasks test test-benchmarl test-versions test-older lint docs
+.PHONY: demo smax test test-benchmarl test-versions test-older lint docs test-environments
+.PHONY: smax-table test-smax-tasks
 .PHONY: twins curves figures gpu-check
 
 demo: .venv/.examples
@@ -41,6 +42,11 @@ test-smax-tasks: .venv-bench/.everything
 
 test: .venv/.everything
 	$(BIN)/python $(PYTEST)
+
+# The games whose libraries are too large for CI, and the manual's two scripts at full length.
+test-environments: .venv-smax/.everything
+	$(SMAX_BIN)/python $(INSTALL) hypothesis pytest box2d rlcard shimmy open_spiel
+	TRAIN_IN_FULL=1 $(SMAX_BIN)/python -m pytest test/envs test/examples/test_smax.py
 
 # The functions and the audit depend on no TorchRL version.
 test-benchmarl: .venv-benchmarl/.everything

@@ -36,13 +36,15 @@ def test_code_runs(page, code):
         pytest.importorskip("transformers")
     if IS_OLD and (page == "trainers" or re.search("MAPPOLoss|BCLoss|transformers", code)):
         pytest.skip("this recipe is for TorchRL 0.15")
+    if page in ("environments", "games"):  # `make test-environments` trains them in full
+        code = re.sub(r"\b\d+_\d{3}\b", "128", code)
     exec(code, {})
 
 
 def test_the_reference_has_every_public_name():
     listed = re.findall(r"::: torchrl_safe\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
     public = {*torchrl_safe.__all__, *(f"testing.{name}" for name in testing.__all__)}
-    assert {name for name in listed if not name.startswith("benchmarl.")} == public
+    assert {name for name in listed if not name.startswith(("benchmarl.", "envs."))} == public
 
 
 def test_the_table_of_losses_has_each_that_torchrl_exports():

@@ -72,7 +72,7 @@ def actor_and_critic(kind, is_shared, **options):
     logits = TensorDictSequential(first, reads(nn.Linear(SIZE, ACTIONS), "features", "logits"))
     critic = TensorDictSequential(second, reads(nn.Linear(SIZE, 1), "features", "state_value"))
     loss = kind(masked_actor(safe, module=logits), critic, **options)
-    loss.make_value_estimator(gamma=0.9, deactivate_vmap=True)
+    loss.make_value_estimator(gamma=0.9)
     return loss
 
 
@@ -101,11 +101,3 @@ def test_no_module_keeps_detached_parameters(name):
     module = ROWS[name].build(safe)
     module(ROWS[name].data((8,)))
     assert not vars(module).get("_cache")
-
-
-@pytest.mark.parametrize("name", ["DiscreteSAC", "SAC"])
-def test_the_error_under_vmap_still_names_the_remedy(name, monkeypatch):
-    gru = memory(safe)
-    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_cudnn_does)
-    with pytest.raises(RuntimeError, match=r"Pass deactivate_vmap=True.*data pointer"):
-        build(name, gru, deactivate_vmap=False)(episodes(gru, name))

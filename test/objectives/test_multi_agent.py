@@ -68,6 +68,7 @@ def test_dead_agents_equal_stock_on_the_living(name, is_grouped):
     expected = results(theirs, TensorDict(living, [alive.sum()]))
     if not is_grouped:
         data["agents"].batch_size = data["next", "agents"].batch_size = SHAPE[:2]
+        ours.agent_keys = ["agents"]
     assert_same(results(ours, data), expected, skip=PER_COLUMN)
     assert_no_leak(ours, data, ALIVE)
 
@@ -85,7 +86,7 @@ def test_a_global_state_as_long_as_the_team_is_not_cleared_by_agent(is_grouped):
     data = team_batch().update(estimates(SHAPE)).set("state", torch.randn(SHAPE))
     data[ALIVE][0, 0] = False
     if not is_grouped:
-        data["agents"].batch_size = SHAPE[:2]
+        data["agents"].batch_size, loss.agent_keys = SHAPE[:2], ["agents"]
     loss(data)
     close(seen[0], data["state"] * data[ALIVE].any(-1, keepdim=True), 0)
 
@@ -155,7 +156,7 @@ def test_multi_agent_gae(options):
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
     keep = (torch.arange(5) < 3).expand(2, 5)
     close(ours(padded(data, keep))["advantage"][:, :3], theirs(data[:, :3].clone())["advantage"])
-    ours.loss_mask_key = ALIVE
+    ours.loss_mask_key, ours.cooperative = ALIVE, False  # as TorchRL's cuts each return
     theirs.set_keys(valid=ALIVE)
     close(ours(data.clone())["advantage"], theirs(data.clone())["advantage"])
     assert_no_leak(ours, data, ALIVE)
@@ -170,7 +171,7 @@ def test_multi_agent_gae(options):
 )
 def test_an_entry_for_too_few_agents(key, size, message):
     loss, data = build(safe, "ClipPPOLoss", loss_mask_key=ALIVE), team_batch()
-    data["agents"].batch_size = SHAPE[:2]
+    data["agents"].batch_size, loss.agent_keys = SHAPE[:2], ["agents"] if size == 1 else []
     with pytest.raises(ValueError, match=message):
         loss(data.set(key, data[key][..., :size]))
 
@@ -178,8 +179,8 @@ def test_an_entry_for_too_few_agents(key, size, message):
 @pytest.mark.parametrize("has_action_mask", [True, False])
 def test_a_joint_policy_has_the_entropy_of_its_living_agents(has_action_mask):
     def joint(logits, mask):
-        mask = mask if has_action_mask else None
-        return torch.distributions.Independent(safe.MaskedCategorical(logits, mask=mask), 1)
+        masking = {"mask": mask} if has_action_mask else {}
+        return torch.distributions.Independent(safe.MaskedCategorical(logits, **masking), 1)
 
     net = reads(mlp(ACTIONS), ("agents", "observation"), "logits")
     actor = sampler(net, joint, {"logits": "logits", "mask": ("agents", "action_mask")})

@@ -216,8 +216,13 @@ def test_a_module_that_cannot_restart_single_agents_gets_the_teams_flag(other):
         data = data.exclude("recurrent_state", ("next", "recurrent_state"))
     second = central_critic(stock) if other == "TorchRL's" else second
     _, loss = build("QMixer", TensorDictSequential(second, gru))
-    with pytest.warns(UserWarning, match="An agent that comes back"):
-        assert loss(data)["loss"].isfinite()
+    data = data.exclude(("next", ALIVE), ("next", "agents", "done"), "collector")
+    data["next", "done"][:] = data["is_init"][:, 1:] = False
+    data[ALIVE][:], data[ALIVE][:, -1, 0] = True, False
+    assert loss(data)["loss"].isfinite()
+    data[ALIVE][:, -1, 0], data[ALIVE][:, -2, 0] = True, False
+    with pytest.raises(RuntimeError, match="An agent comes back"):
+        loss(data)
 
 
 def test_training_sees_what_collection_saw():

@@ -41,7 +41,7 @@ COMINGS_AND_GOINGS = [
     ["..t", "..x", "..t"],
     ["t  .x", "....x", " .x"],
 ]
-# Before 0.12, the wrapper raises a KeyError after a death in a game with action masks.
+# TorchRL 0.11's wrapper raises a KeyError after a death in a game with action masks.
 MASKS_OUTLIVE_A_DEATH = VERSION >= 15
 
 
