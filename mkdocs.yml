@@ -9,9 +9,11 @@ nav:
       - Moving from TorchRL: from-torchrl.md
       - TorchRL's trainers: trainers.md
       - The example scripts: examples.md
+      - Environments: environments.md
       - Games: games.md
       - Actions of several parts: actions.md
       - Multi-agent: multi-agent.md
+      - Benchmarking multi-agent algorithms: benchmarking.md
       - Sets of units: unit-sets.md
       - Offline RL: offline.md
       - Recurrent agents: recurrent.md

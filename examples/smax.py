@@ -5,12 +5,13 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
+import torch
 import tyro
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import SliceSampler
-from torchrl.envs import Compose, InitTracker, TransformedEnv
+from torchrl.envs import InitTracker, TransformedEnv
 from torchrl.modules import QMixer
 
 import torchrl_safe as rl
@@ -18,9 +19,9 @@ from shared.checkpoints import load_weights
 from shared.loops import OffPolicySettings, OnPolicySettings, train_off_policy, train_on_policy
 from shared.networks import masked_actor
 from shared.run import Report, parse
-from shared.teams import TeamEnv, make_game, win_rate
+from shared.teams import team_env, win_rate
 
-OBSERVATION, LEGAL, ALIVE = (("agents", key) for key in ("observation", "action_mask", "alive"))
+OBSERVATION, LEGAL, VALUE = (("agents", x) for x in ("observation", "action_mask", "state_value"))
 EMBEDDING, FEATURES, ACTION = (("agents", key) for key in ("embedding", "features", "action"))
 MEMORY = ("agents", "recurrent_state")
 
@@ -44,6 +45,7 @@ class Settings(OnPolicySettings, OffPolicySettings):
     features: int = 64
     """The size of the GRU's state."""
     checkpoint_every: int = 100_000
+    evaluate_every: int = 100_000
     games: int = 1024
     """The battles of the final evaluation."""
     updates_per_batch: int = 16
@@ -72,7 +74,9 @@ def layer(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
     return linear
 
 
-def agent_network(env: TeamEnv, gru: rl.GRUModule, size: int, output: Any) -> TensorDictSequential:
+def agent_network(
+    env: TransformedEnv, gru: rl.GRUModule, size: int, output: Any
+) -> TensorDictSequential:
     """A number for each action. The agents share the weights, and each has a memory of its own."""
     inputs, actions = (env.observation_spec[key].shape[-1] for key in (OBSERVATION, LEGAL))
     embed = nn.Sequential(layer(inputs, size), nn.ReLU())
@@ -85,23 +89,15 @@ def agent_network(env: TeamEnv, gru: rl.GRUModule, size: int, output: Any) -> Te
     )
 
 
-def critic(env: TeamEnv, is_central: bool) -> TensorDictModule:
+def critic(env: TransformedEnv, is_central: bool) -> TensorDictModule:
     """Each agent's value: from the world's state for MAPPO, and from its own view for IPPO."""
     spec, key = env.observation_spec, "state" if is_central else OBSERVATION
     net = nn.Sequential(layer(spec[key].shape[-1], 128), nn.ReLU(), layer(128, 128), nn.ReLU())
     if is_central:  # one pass serves all the agents
-        net.extend([layer(128, spec[ALIVE].shape[-1], gain=1), nn.Unflatten(-1, (-1, 1))])
+        net.extend([layer(128, spec["agents"].shape[-1], gain=1), nn.Unflatten(-1, (-1, 1))])
     else:
         net.append(layer(128, 1, gain=1))
-    return TensorDictModule(net, [key], ["state_value"])
-
-
-def mark_deaths(batch: TensorDictBase) -> TensorDictBase:
-    """Give each agent the team's end flags, and end its data where it dies."""
-    step, agents = batch["next"], batch["next", "agents"]
-    for flag in ("done", "terminated"):
-        agents[flag] = (step[flag] | ~agents["alive"]).unsqueeze(-1)
-    return batch
+    return TensorDictModule(net, [key], [VALUE])
 
 
 def ppo(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[Any, Any, Any]:
@@ -113,23 +109,22 @@ def ppo(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[Any
         gamma=settings.gamma,
         lmbda=0.95,
         value_network=values,
-        loss_mask_key=ALIVE,
         cooperative=settings.cooperative,
     )
-    gae.set_keys(done=("agents", "done"), terminated=("agents", "terminated"))
+    gae.set_keys(value=VALUE)
     loss = rl.MAPPOLoss(
         actor,
         values,
-        loss_mask_key=ALIVE,
         clip_value=0.2,
         entropy_bonus=False,
         loss_critic_type="l2",
         critic_coeff=0.25,
         normalize_advantage_exclude_dims=(),
     )
+    loss.set_keys(action=ACTION, value=VALUE)
 
     def estimate(batch: TensorDictBase) -> TensorDictBase:
-        return gae(mark_deaths(batch)).exclude("next")
+        return gae(batch).exclude("next")
 
     def train(report: Report) -> None:
         train_on_policy(env, actor, estimate, loss, settings, report, keep_rows=True)
@@ -145,11 +140,9 @@ def qmix(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[An
     )
     actor = TensorDictSequential(agent_network(env, gru, settings.features, values), choose)
     actor, spec = actor.to(settings.device), env.observation_spec_unbatched
-    mixer = QMixer(spec["state"].shape, 32, spec[ALIVE].shape[0], settings.device)
+    mixer = QMixer(spec["state"].shape, 32, spec["agents"].shape[0], settings.device)
     mix = TensorDictModule(mixer, [chosen, "state"], ["chosen_action_value"])
-    loss = rl.QMixerLoss(
-        actor, mix, action_space="categorical", double_dqn=True, loss_mask_key=ALIVE
-    )
+    loss = rl.QMixerLoss(actor, mix, action_space="categorical", double_dqn=True)
     loss.make_value_estimator(gamma=settings.gamma)
     explore = rl.EGreedyModule(
         env.full_action_spec_unbatched[ACTION],
@@ -177,22 +170,28 @@ def qmix(env: TransformedEnv, gru: rl.GRUModule, settings: Settings) -> tuple[An
     return actor, loss, train
 
 
+def environment(settings: Settings, gru: rl.GRUModule) -> TransformedEnv:
+    env = team_env(settings.env, settings.envs, settings.seed, settings.device)
+    return env.append_transform(InitTracker()).append_transform(gru.make_tensordict_primer())
+
+
 def main(settings: Settings) -> None:
-    game = make_game(settings.env, settings.envs)
-    team = TeamEnv(game, settings.envs, settings.seed, settings.device)
     size = settings.features
     gru = rl.GRUModule(
         size, size, in_keys=[EMBEDDING, MEMORY, "is_init"], out_keys=[FEATURES, ("next", *MEMORY)]
     )
-    env = TransformedEnv(team, Compose(InitTracker(), gru.make_tensordict_primer()))
+    env, trial = environment(settings, gru), environment(settings, gru)
     actor, loss, train = (qmix if settings.algorithm == "qmix" else ppo)(env, gru, settings)
+
+    def score(games: int = settings.envs) -> torch.Tensor:
+        trial.set_seed(10_000)
+        return torch.tensor(win_rate(trial, actor, games, greedy=True))
 
     if settings.evaluate:
         load_weights(loss, settings.evaluate)
     else:
-        train(WinReport(settings.algorithm, settings))
-    env.set_seed(10_000)
-    print(f"win rate: {win_rate(env, actor, settings.games, greedy=True):.2f}")
+        train(WinReport(settings.algorithm, settings, score))
+    print(f"win rate: {score(settings.games):.2f}")
 
 
 if __name__ == "__main__":

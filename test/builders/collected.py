@@ -28,7 +28,7 @@ from torchrl.envs import GymWrapper, MarlGroupMapType, PettingZooWrapper, defaul
 
 import torchrl_safe as safe
 from builders.networks import masked_actor, reads, sampler
-from shared.envs import ForagingBatch
+from shared.games import foraging_env
 
 TRAJECTORY, ALIVE = ("collector", "traj_ids"), ("agents", "mask")
 
@@ -90,7 +90,7 @@ def frozen_lake(seed=0):
 
 @functools.cache
 def foraging(seed=0, name="Foraging-5x5-2p-1f-v3"):
-    return collect(ForagingBatch(name, 8, seed), legal_moves(("agents",)), 800, seed)
+    return collect(foraging_env(name, 8, seed), legal_moves(("agents",)), 800, seed)
 
 
 def near_sighted_foraging(seed=0):

@@ -16,7 +16,7 @@ from torchrl.modules import EGreedyModule
 import ppo
 import torchrl_safe as safe
 from shared import checkpoints
-from shared.envs import GymBatch
+from shared.envs import gym_env
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
 from shared.run import Report
@@ -87,6 +87,19 @@ def test_every_script_picks_up_all_that_it_saved(command, script, few_foraging_g
             assert third["parts"][key]["count"] > part["count"]
 
 
+def test_a_teams_stored_steps_from_before_they_had_a_mask_still_count(script, few_foraging_games):
+    few_foraging_games(2)
+    script(f"multi_agent.py --algorithm qmix --updates-per-batch 1 {SMALL}")
+    earlier = state()
+    steps = earlier["parts"]["replay"]["steps"]
+    for agents in (steps["agents"], steps["next"]["agents"]):
+        del agents["mask"], agents["truncated"]
+    torch.save(earlier, "run/resume.pt")
+    script("multi_agent.py --resume run --frames 400")
+    steps = state()["parts"]["replay"]["steps"]
+    assert steps["agents"]["mask"].all() and steps["next"]["agents"]["mask"][:200].all()
+
+
 def test_evaluating_gives_the_trained_return_and_writes_nothing(script, tmp_path):
     def files():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
@@ -108,7 +121,7 @@ def test_a_checkpoint_of_the_released_version_evaluates(name, folder, expected, 
 
 def test_checkpoint_pt_is_still_the_losss_state_dict(script):
     script(PPO)
-    env = GymBatch("CartPole-v1", 1, seed=0)
+    env = gym_env("CartPole-v1", 1, seed=0)
     actor = masked_actor(network(env, 2, (8,), torch.nn.Tanh), safe.MaskedCategorical)
     critic = TensorDictModule(
         network(env, 1, (8,), torch.nn.Tanh), ["observation"], ["state_value"]
@@ -137,7 +150,7 @@ def test_exploration_anneals_with_the_frames_and_is_resumed(tmp_path):
     def epsilon_after(frames, **options):
         sizes = {"envs": 2, "frames_per_batch": 20, "batch_size": 4, "updates_per_batch": 1}
         settings = OffPolicySettings(env="CartPole-v1", frames=frames, lr=0.1, **sizes, **options)
-        env = GymBatch(settings.env, 2, seed=0)
+        env = gym_env(settings.env, 2, seed=0)
         actor = masked_actor(torch.nn.Linear(4, 2), safe.MaskedCategorical)
         critic = TensorDictModule(torch.nn.Linear(4, 2), ["observation"], ["action_value"])
         loss = safe.DiscreteSACLoss(actor, critic, action_space="categorical", num_actions=2)

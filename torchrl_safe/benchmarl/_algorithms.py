@@ -13,6 +13,7 @@ from torchrl import objectives
 from torchrl.data import MultiCategorical, MultiOneHot
 from torchrl.objectives import ValueEstimators
 
+from ..data import MultiStep
 from ..distributions import MaskedCategorical
 from ..modules import EGreedyModule
 from ..objectives import ClipPPOLoss, DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss
@@ -51,8 +52,11 @@ class _SafeAlgorithm(algorithms.Algorithm):
         ours.set_keys(**vars(stock.tensor_keys))
         ours.value_estimator.cooperative = self.cooperative
         ours.load_state_dict(stock.state_dict())
-        if mask := self._masks.get(group):
-            ours.loss_mask_key = ["auto", (group, mask.name)]
+        mask = self._masks.get(group)
+        ours.loss_mask_key = None if mask is None else mask.key
+        if mask is not None and (group, "reward") not in self.experiment.test_env.reward_keys:
+            # BenchMARL's copy for each agent would hide that the reward is the team's.
+            ours.set_keys(reward="reward")
         return ours, has_targets
 
     def _safe_loss(self, stock: Any, group: str) -> Any:
@@ -123,12 +127,16 @@ class _SafeDdpg(_SafeAlgorithm):
 
 
 class _SafePpo(_SafeActorCritic):
+    def __init__(self, *args: Any, normalize_advantage: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.normalize_advantage = normalize_advantage
+
     def _safe_loss(self, stock: Any, group: str) -> Any:
         ours = ClipPPOLoss(
             stock.actor_network,
             stock.critic_network,
             loss_critic_type=stock.loss_critic_type,
-            normalize_advantage=stock.normalize_advantage,
+            normalize_advantage=self.normalize_advantage,
             clip_epsilon=self.clip_epsilon,
             entropy_coeff=self.entropy_coef,
             critic_coeff=self.critic_coef,
@@ -140,11 +148,23 @@ class _SafePpo(_SafeActorCritic):
 
 
 class _SafeQLearning(_SafeAlgorithm):
+    def __init__(
+        self, *args: Any, double_dqn: bool = False, n_steps: int = 1, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if not isinstance(n_steps, int) or n_steps < 1:
+            raise ValueError(f"`n_steps` must be a positive integer, found {n_steps!r}.")
+        if n_steps > 1 and self.model_config.is_rnn:
+            raise ValueError(
+                f"`n_steps` is {n_steps}, but BenchMARL's recurrent models would skip the steps "
+                "in between when they remember. Set n_steps=1, or choose a model without memory."
+            )
+        self.double_dqn, self.n_steps = double_dqn, n_steps
+
     def _q_loss(self, kind: type, stock: Any, *networks: Any) -> Any:
         options = {"delay_value": self.delay_value, "loss_function": self.loss_function}
-        return self._one_step_loss(
-            kind, stock, *networks, action_space=stock.action_space, **options
-        )
+        options |= {"action_space": stock.action_space, "double_dqn": self.double_dqn}
+        return self._one_step_loss(kind, stock, *networks, **options)
 
     def _exploring_safely(self, policy: Any) -> Any:
         *greedy, stock = policy
@@ -169,21 +189,21 @@ class _SafeQLearning(_SafeAlgorithm):
             legal, action = batch.get((group, "action_mask")), batch.get((group, "action"))
             played = action.unsqueeze(-1) == torch.arange(legal.shape[-1], device=legal.device)
             batch.set((group, "action_mask"), legal.masked_fill(played & legal.any(-1, True), 1))
-        return batch
+        return batch if self.n_steps == 1 else self._multi_step(group)(batch)
+
+    def _multi_step(self, group: str) -> MultiStep:
+        """An agent's own sum stops where it dies, and a team's goes on."""
+        loss = self.get_loss_and_updater(group)[0]
+        keys, options = loss.tensor_keys, {}
+        if keys.reward != "reward":
+            options = {"done_keys": [keys.done], "mask_key": loss.loss_mask_key}
+        gamma = self.experiment_config.gamma
+        return MultiStep(gamma, self.n_steps, reward_keys=[keys.reward], **options)
 
 
 class _SafeMixing(_SafeQLearning):
     def _safe_loss(self, stock: Any, group: str) -> Any:
         return self._q_loss(QMixerLoss, stock, stock.local_value_network, stock.mixer_network)
-
-    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
-        batch = super().process_batch(group, batch)
-        if mask := self._masks.get(group):
-            # Other groups may play on once this one is wiped out.
-            after = batch.get("next")
-            is_wiped_out = ~mask.alive(after).any(-1, keepdim=True)
-            after.update({flag: after.get(flag) | is_wiped_out for flag in ("done", "terminated")})
-        return batch
 
 
 # BenchMARL names a run after its algorithm's class.
