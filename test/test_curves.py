@@ -119,7 +119,11 @@ def test_the_docs_agree_with_the_committed_results(tmp_path):
     page.write_text(text.replace("| identical |", "| stale |"), "utf-8")
     draw_docs.main(draw_docs.Settings(page=page))
     assert page.read_text("utf-8") == text, "run `make figures`"
-    assert {plot.name for plot in tmp_path.glob("*.png")} == {"twin_runs.png", "return_curves.png"}
+    assert {plot.stem for plot in tmp_path.glob("*.png")} == {
+        "twin_runs",
+        "return_curves",
+        "batches",
+    }
 
 
 @needs_new

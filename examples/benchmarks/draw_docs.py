@@ -1,4 +1,4 @@
-"""Redraw the tables and plots of docs/benchmarks.md that come from result files."""
+"""Redraw the tables and plots of docs/benchmarks.md, and the picture of docs/batches.md."""
 
 import io
 import re
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from common.children import run_script
-from reports import curve_report, gpu_report, twin_report
+from reports import batch_picture, curve_report, gpu_report, twin_report
 from training.comparisons import COMPARISONS, TWINS
 from training.results import HOME
 
@@ -40,6 +40,7 @@ def main(settings: Settings) -> int:
             report()
         text = f"{text[: block.start(1)]}\n\n{drawn.getvalue().strip()}\n\n{text[block.end(1) :]}"
     settings.page.write_text(text, "utf-8")
+    batch_picture.draw(beside("batches.png"))
     return 0
 
 
