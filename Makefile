@@ -22,6 +22,7 @@ TRAINING := --benchmarl-python $(OLD_BIN)/python --jobs 2
 
 demo: .venv/.examples
 	$(BIN)/python examples/nan_demo.py
+	$(BIN)/python examples/deaths_demo.py
 	$(BIN)/python examples/discrete_sac.py
 
 smax: .venv-smax/.everything

@@ -4,16 +4,17 @@ validation:
 nav:
   - The guarantee: index.md
   - Tutorial: tutorial.md
+  - How a batch is read: batches.md
   - Check your masks: check-masks.md
   - Tasks:
       - Moving from TorchRL: from-torchrl.md
       - TorchRL's trainers: trainers.md
       - The example scripts: examples.md
       - Environments: environments.md
+      - Teams with deaths: multi-agent.md
+      - Benchmarking: benchmarking.md
       - Games: games.md
       - Actions of several parts: actions.md
-      - Multi-agent: multi-agent.md
-      - Benchmarking multi-agent algorithms: benchmarking.md
       - Sets of units: unit-sets.md
       - Offline RL: offline.md
       - Recurrent agents: recurrent.md
@@ -29,7 +30,6 @@ nav:
       - Which losses are covered: losses.md
       - Masks and limits: masks.md
       - Differences from TorchRL: differences.md
-      - What the audit covers: audit-rules.md
       - Every public name: reference.md
   - Benchmarks: benchmarks.md
 plugins:
@@ -42,7 +42,7 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
-            heading_level: 3
+            heading_level: 2
             docstring_options:
               warn_unknown_params: false
               warn_missing_types: false

@@ -8,7 +8,7 @@ import pytest
 
 import torchrl_safe
 from support import IS_OLD, stock
-from torchrl_safe import testing
+from torchrl_safe import envs, testing
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,17 +34,19 @@ def test_code_runs(page, code):
         pytest.importorskip("gymnasium")
     if "tokenizers" in code or "transformers" in code:
         pytest.importorskip("transformers")
-    if IS_OLD and (page == "trainers" or re.search("MAPPOLoss|BCLoss|transformers", code)):
+    if IS_OLD and (page == "trainers" or re.search("BCLoss|transformers", code)):
         pytest.skip("this recipe is for TorchRL 0.15")
     if page in ("environments", "games"):  # `make test-environments` trains them in full
         code = re.sub(r"\b\d+_\d{3}\b", "128", code)
     exec(code, {})
 
 
-def test_the_reference_has_every_public_name():
-    listed = re.findall(r"::: torchrl_safe\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
-    public = {*torchrl_safe.__all__, *(f"testing.{name}" for name in testing.__all__)}
-    assert {name for name in listed if not name.startswith(("benchmarl.", "envs."))} == public
+def test_the_reference_says_what_each_public_name_is_for():
+    lines = re.findall(r"^- .*", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
+    public = {*torchrl_safe.__all__, "benchmarl"}
+    public |= {f"envs.{name}" for name in envs.__all__}
+    public |= {f"testing.{name}" for name in testing.__all__}
+    assert set(re.findall(r"`([\w.]+)`", "\n".join(lines))) - {"k", "update"} == public
 
 
 def test_the_table_of_losses_has_each_that_torchrl_exports():
