@@ -46,9 +46,9 @@ def test_the_pointer_under_ppo_with_padded_steps():
     data = sets(2, 4).set("next", sets(2, 4).update(outcome((2, 4))))
     with torch.no_grad():
         actor(data.set(MASK, (torch.arange(4) < 3).expand(2, 4)))
+    net.norm.update(data["units"], data["present"])
     before = loss(data.copy())["loss_critic"]
-    assert net.norm.count == 0
-    net.norm.train()(data["units"] + 1, data["present"])
-    net.norm.eval()
+    assert net.norm.count == data["present"].sum()
+    net.norm.update(data["units"] + 1, data["present"])
     assert loss(data.copy())["loss_critic"] != before
     assert_no_leak(loss, data, MASK)
