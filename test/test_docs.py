@@ -42,7 +42,7 @@ def test_code_runs(page, code):
 
 
 def test_the_reference_says_what_each_public_name_is_for():
-    lines = re.findall(r"^- .*", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
+    lines = re.findall(r"^[- ] .*", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
     public = {*torchrl_safe.__all__, "benchmarl"}
     public |= {f"envs.{name}" for name in envs.__all__}
     public |= {f"testing.{name}" for name in testing.__all__}
