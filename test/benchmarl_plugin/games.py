@@ -13,16 +13,17 @@ class Lifetimes(ParallelEnv):
     metadata: ClassVar = {"name": "lifetimes"}
     render_mode = None
 
-    def __init__(self, lives=(2, 4), limit=99, sees_index=False, prefixes="aa"):
+    def __init__(self, lives=(2, 4), limit=99, sees_index=False, prefixes="aa", steers=False):
         self.lives = {f"{prefixes[index]}_{index}": life for index, life in enumerate(lives)}
         self.possible_agents, self.limit, self.sees_index = list(self.lives), limit, sees_index
+        self.actions = Box(-1, 1, (1,)) if steers else Discrete(2)
         self.seen = Discrete(9) if sees_index else Box(0, 9, (2, 2))
 
     def observation_space(self, agent):
         return self.seen
 
     def action_space(self, agent):
-        return Discrete(2)
+        return self.actions
 
     def reset(self, seed=None, options=None):
         self.agents, self.time = list(self.lives), 0

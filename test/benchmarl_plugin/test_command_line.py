@@ -19,6 +19,7 @@ from filelock import FileLock
 pytest.importorskip("benchmarl")
 
 import hydra
+from benchmarl.environments import task_config_registry
 from benchmarl.hydra_config import load_algorithm_config_from_hydra
 
 from benchmarl_experiment import Settings, main
@@ -74,6 +75,14 @@ def test_hydra_composes_each_algorithm_with_its_overrides(name):
     with hydra.initialize_config_module("benchmarl.conf", version_base=None):
         config = hydra.compose("config", overrides)
     assert load_algorithm_config_from_hydra(config.algorithm) == ours(name, agent_mask_key=None)
+
+
+@pytest.mark.parametrize("name", ["smax/10m_vs_11m", "hanabi/5", "pettingzoo/zombies"])
+def test_hydra_composes_each_kind_of_task(name):
+    with hydra.initialize_config_module("benchmarl.conf", version_base=None):
+        config = hydra.compose("config", ["algorithm=mappo", f"task={name}"])
+    task = task_config_registry[name].get_task(dict(config.task))
+    assert f"{task.env_name()}/{task.name}" == name
 
 
 def test_the_preset_gives_each_choice_its_own_part_and_yields_to_the_command_line():

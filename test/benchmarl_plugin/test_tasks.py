@@ -41,6 +41,26 @@ def test_a_game_with_a_death_trains_and_is_scored(algorithm, settings, expected,
     assert result.evaluations[16]["episode_length"] == [4, 4]
 
 
+@pytest.mark.parametrize(
+    ("name", "steers", "model"),
+    [
+        ("masac", False, "gru"),
+        ("isac", True, "mlp"),
+        ("maddpg", True, "mlp"),
+        ("iql", False, "gru"),
+    ],
+)
+def test_a_teams_reward_with_memory_or_continuous_actions(name, steers, model, tmp_path):
+    task = PettingZooBatchTask("a", Lifetimes, 6, options={"steers": steers}, team_reward="sum")
+    found = []
+    for cooperative in (None, True, False):
+        run = experiment(ours(name, cooperative=cooperative), tmp_path, task, model, frames=8)
+        assert run.continuous_actions == steers
+        trained(run)
+        found.append(weights(run))
+    assert torch.equal(found[0], found[1]) and not torch.equal(found[0], found[2])
+
+
 class WonAtTheEnd(PettingZooBatchTask):
     def get_env_transforms(self, env):
         return [*super().get_env_transforms(env), StepCounter(step_count_key="won")]
@@ -52,9 +72,12 @@ def test_the_win_rate_is_read_where_the_first_episode_ends(tmp_path):
     assert read_runs(tmp_path)[0][0].evaluations[16]["win_rate"] == [4, 4]
 
 
-def test_configs_that_are_used_again_make_one_arm(tmp_path):
-    first = experiment(ours("iql"), tmp_path, PettingZooBatchTask("a", Lifetimes, 4), **EVALUATING)
+def test_a_lambda_is_stored_and_configs_that_are_used_again_make_one_arm(tmp_path):
+    task = PettingZooBatchTask("a", lambda: Lifetimes(), 4)
+    first = experiment(ours("iql"), tmp_path, task, checkpoint_at_end=True, **EVALUATING)
     first.run()
+    (checkpoint,) = tmp_path.rglob("*.pt")
+    SafeExperiment.reload_from_file(checkpoint).run()
     SafeExperiment(first.task, first.algorithm_config, first.model_config, 1, first.config).run()
     assert [run.arm for run in read_runs(tmp_path)[0]] == ["safeiql"] * 2
 

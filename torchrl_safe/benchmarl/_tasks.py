@@ -11,6 +11,7 @@ import torch
 from benchmarl.environments import TaskClass
 from torch import Tensor
 from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
+from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import (
     EnvBase,
     ExcludeTransform,
@@ -24,10 +25,7 @@ from ..envs import JaxMARLBatch, PettingZooBatch
 
 
 class _BatchTask(TaskClass):
-    """Tells BenchMARL where our environments keep their entries. A subclass writes `_batch`.
-
-    The config of a subclass is its constructor's arguments.
-    """
+    """Tells BenchMARL where our environments keep their entries. A subclass writes `_batch`."""
 
     def _batch(self, num_envs: int, **options: Any) -> EnvBase:
         raise NotImplementedError
@@ -134,7 +132,7 @@ class PettingZooBatchTask(_BatchTask):
 
     Args:
         name: What the results call the game.
-        make: Builds it. A function that can be pickled, or its name, as `"module:function"`.
+        make: Builds it. A function, or its name, as `"module:function"`.
         max_steps: Where an evaluation's episode is cut off.
         options: The keywords for `make`.
         team_reward: Gives the agents one reward and one return: the `"sum"` or `"mean"` of theirs.
@@ -155,13 +153,16 @@ class PettingZooBatchTask(_BatchTask):
     ) -> None:
         if not isinstance(max_steps, int) or max_steps < 1:
             raise ValueError(f"`max_steps` must be a positive integer, found {max_steps!r}.")
-        game = {"make": make, "max_steps": max_steps, "options": dict(options or {})}
+        # BenchMARL pickles a task and its config, and PettingZoo's `parallel_env` is a closure.
+        named, self._make = (
+            (make, None) if isinstance(make, str) else (None, CloudpickleWrapper(make))
+        )
+        game = {"make": named, "max_steps": max_steps, "options": dict(options or {})}
         team = {"team_reward": team_reward, "one_group": one_group, "use_state": use_state}
         super().__init__(name, {**game, **team})
 
     def _batch(self, num_envs: int, **options: Any) -> EnvBase:
-        make = self.config["make"]
-        make = pkgutil.resolve_name(make) if isinstance(make, str) else make
+        make = self._make or pkgutil.resolve_name(self.config["make"])
         return PettingZooBatch(
             partial(make, **self.config["options"]),
             num_envs,
