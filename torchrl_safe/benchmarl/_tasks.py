@@ -154,9 +154,8 @@ class PettingZooBatchTask(_BatchTask):
         if not isinstance(max_steps, int) or max_steps < 1:
             raise ValueError(f"`max_steps` must be a positive integer, found {max_steps!r}.")
         # BenchMARL pickles a task and its config, and PettingZoo's `parallel_env` is a closure.
-        named, self._make = (
-            (make, None) if isinstance(make, str) else (None, CloudpickleWrapper(make))
-        )
+        named = make if isinstance(make, str) else None
+        self._make: Callable[..., Any] | None = None if named else CloudpickleWrapper(make)
         game = {"make": named, "max_steps": max_steps, "options": dict(options or {})}
         team = {"team_reward": team_reward, "one_group": one_group, "use_state": use_state}
         super().__init__(name, {**game, **team})

@@ -40,7 +40,6 @@ _OVERLAP = (
 class Estimator(BatchModule):
     """Comes before one of TorchRL's estimators in the bases. A subclass writes `_advantage`."""
 
-    _cooperative: bool | None = None
     _sums_over_time = True
     _groups_of_loss: tuple[Key, ...] = ()
 
@@ -152,7 +151,7 @@ class Estimator(BatchModule):
         if fitted is not None:
             batch = batch.within(batch.valid.within(fitted.clone()))
             data.set(SHIFTED, fitted)
-        value, next_value = batch.valid.clear(value), batch.valid.clear(next_value)
+        value, next_value = batch.valid.clear(value), batch.valid_next.clear(next_value)
         data.set(key, value).set(next_key, next_value)
         return value, next_value, batch
 
