@@ -1,90 +1,87 @@
-"""The symptoms of a wrong action mask."""
+"""The symptoms of a wrong action mask. In a game of turns, only the mover's mask is judged."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .batch import Batch, FoundMask, Part, fingerprint, per, quoted
+from ...masking._validity import pad_right
+from .batch import FoundMask, by_row, count, fingerprint, per
+from .parts import Part, head
 from .readers import Choice
-from .report import Finding, finding
+from .report import Verdict, finding
+
+_FORBIDS = "forbids the stored action at {}. Probably "
+_CURE = "Compute it after each step, and store it with the state that it is for."
 
 
-def action_findings(batch: Batch) -> Iterator[Finding | None]:
-    """A fault that shows an earlier symptom often shows the later ones too."""
-    for mask in batch.masks_of("actions"):
-        part, found = batch.part_of(mask.key), None
-        if (
-            mask.key not in batch.readers.choices
-            and (part.entries[mask.key][part.counts] > 1).any()
-        ):
-            batch.unjudged.append(f"{quoted(mask.key)}, which may list indices: it exceeds 1.")
-            continue
-        if found := allows_nothing(mask, part):
-            yield found
-            continue
-        later = part.entries.get(("next", *mask.key))
-        if later is not None and later.shape == mask.keep.shape:
-            yield filled_in(mask, part, later != 0)
-            now, then = (fingerprint(x, part.ndim) for x in (mask.keep, later != 0))
-            symptoms = (out_of_step, frozen, stale)
-            found = next(filter(None, (test(mask, part, now, then) for test in symptoms)), None)
-        else:
-            batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: 'next' has none like it.")
-        yield forbidden(mask, part) or found
+class Legal:
+    """An action mask, the positions that act under it, and those whose next state does."""
+
+    def __init__(self, mask: FoundMask, part: Part) -> None:
+        self.key, self.part = mask.key, part
+        self.keep, self.next = masks = mask.keep, part.later(mask, mask.keep)
+        is_told = ("next", *mask.key) in part.entries and part.reading.lengths is None
+        self.acts, self.arrives = part.counts, part.bootstraps & is_told
+        if part.turns is not None:
+            self.acts = self.acts & part.turns.keep
+            self.arrives &= part.later(part.turns, part.following(self.acts)).bool()
+        self.now, self.later = (fingerprint(x, part.ndim, torch.bool) for x in masks)
+        self.goes_on, self.changes = self.arrives & ~part.done, self.now != self.later
+        self.has_earlier = part.previous(part.linked & self.at_last_turn(self.acts))
+
+    def at_last_turn(self, x: Tensor) -> Tensor:
+        """`x` at each agent's latest move so far, or where its linked steps begin."""
+        if (part := self.part).turns is None:
+            return x
+        steps = pad_right(torch.arange(part.shape[part.view.time]), part.ndim - part.view.time)
+        latest = (steps * (self.acts | ~part.previous(part.linked))).cummax(part.view.time).values
+        return x.gather(part.view.time, pad_right(latest, x.ndim).expand_as(x))
 
 
-def allows_nothing(mask: FoundMask, part: Part) -> Finding | None:
-    """A few such states are sound, as a dead agent's are."""
-    if part.counts.sum() < 100 or mask.keep[part.counts].any():
+def forbidden_actions(legal: Legal) -> Verdict:
+    part, keep, acts = legal.part, legal.keep, legal.acts
+    choice = part.view.readers.choices.get(legal.key, Choice((*legal.key[:-1], "action")))
+    choice = choice._replace(nvec=[*map(int, choice.nvec)] or [keep.shape[-1]])
+    action, first = part.entries.get(choice.action, keep[..., :0]), (0,) * part.ndim
+    if (chosen := _chosen(action[first][None], keep[first][None], choice)) is None:
+        return "actions that fit the mask, or a loss that tells their heads"
+
+    def breaks(mask: Tensor) -> Tensor:
+        return by_row(partial(_breaks, choice), part.ndim, action, mask) & acts
+
+    def is_cured_by(mask: Tensor, among: Tensor) -> bool:
+        return count(where & among) >= 5 and not (breaks(mask) & among).any()
+
+    if not (where := breaks(keep)).any():
         return None
-    text = "allows no action at {}, which is all. It is never filled in. True must mean legal."
-    return finding(mask.key, part, part.counts, text)
+    is_next = legal.goes_on.any() and not (legal.goes_on & legal.changes).any()
+    is_next &= count(where) >= 5 and len(head(acts, legal.now).unique()) > 2
+    if is_next or is_cured_by(part.previous(legal.at_last_turn(keep)), legal.has_earlier):
+        cause = f"it is a step off, as the mask from after the move is. {_CURE}"
+    elif is_cured_by(~keep, acts):
+        cause = "it is inverted, or additive. True must mean legal."
+        cause += " Or it is from after the move: steps in order would tell." * bool(part.lack)
+    elif is_cured_by(part.following(keep), part.linked & part.following(acts)):
+        cause = f"it is a step off, for the following step's mask allows each. {_CURE}"
+    else:
+        cause = "the policy never got the mask, or random warm-up frames ignored it. Give the "
+        cause += "policy this key; for `init_random_frames`, add TorchRL's ActionMask transform."
+    is_sure = len(choice.nvec) > 1 or choice.is_subset or not (chosen.sum(-1) > 1).any()
+    return finding(legal.key, where, _FORBIDS + cause, is_sure=is_sure)
 
 
-def forbidden(mask: FoundMask, part: Part) -> Finding | None:
-    choice = part.batch.readers.choices.get(mask.key, Choice((*mask.key[:-1], "action")))
-    sizes = [mask.keep.shape[-1]] if choice.nvec is None else [int(n) for n in choice.nvec]
-    if (chosen := _chosen(part.entries.get(choice.action), mask.keep, choice, sizes)) is None:
-        part.batch.unjudged.append(
-            f"Whether the actions obey {quoted(mask.key)}: no {quoted(choice.action)} fits it. "
-            "The loss, if you pass it, tells the action's key and its heads."
-        )
-        return None
-
-    def breaks(legal: Tensor) -> Tensor:
-        """A head with no legal action may hold any."""
-        acts = [head.any(-1, True).expand_as(head) for head in legal.split(sizes, -1)]
-        return per(chosen & torch.cat(acts, -1) & ~legal, part.ndim).any(-1) & part.counts
-
-    if not (where := breaks(mask.keep)).any():
-        return None
-    cause = (
-        "The policy never got the mask, or random warm-up frames ignored it. Give the policy "
-        "this key; for `init_random_frames`, add TorchRL's ActionMask transform."
-    )
-    for shift in (1, -1):
-        is_linked = part.neighbours.roll(max(shift, 0), part.batch.time)
-        remain = breaks(mask.keep.roll(shift, part.batch.time)) & is_linked
-        if (where & is_linked).sum() >= 5 and not remain.any():
-            cause = (
-                f"Each is legal under the {'previous' if shift == 1 else 'following'} step's mask, "
-                "so the masks are a step off. Store each with the state that it is for."
-            )
-    if where.sum() >= 5 and not breaks(~mask.keep).any():
-        cause = "It allows none of them, so it is inverted, or additive. True must mean legal."
-    is_certain = choice.nvec is not None or choice.is_subset or not (chosen.sum(-1) > 1).any()
-    return finding(mask.key, part, where, f"forbids the stored action at {{}}. {cause}", is_certain)
+def _breaks(choice: Choice, action: Tensor, legal: Tensor) -> Tensor:
+    """A head with no legal action may hold any."""
+    heads = legal.split(choice.nvec, -1)
+    acts = torch.cat([head.any(-1, True).expand_as(head) for head in heads], -1)
+    return per(acts & ~legal & _chosen(action, legal, choice), 1).any(-1)
 
 
-def _chosen(
-    action: Tensor | None, legal: Tensor, choice: Choice, sizes: list[int]
-) -> Tensor | None:
+def _chosen(action: Tensor, legal: Tensor, choice: Choice) -> Tensor | None:
     """The stored actions as booleans in the mask's shape, if they are in a known form."""
-    rows = legal.shape[:-1]
-    if action is None or action.shape[: len(rows)] != rows or sum(sizes) != legal.shape[-1]:
+    rows, sizes = legal.shape[:-1], choice.nvec
+    if action.shape[: len(rows)] != rows or sum(sizes) != legal.shape[-1] or not action.numel():
         return None
     if action.shape == legal.shape and not choice.is_subset:
         return action == 1
@@ -100,84 +97,91 @@ def _chosen(
     return torch.cat(heads, -1)
 
 
-def out_of_step(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | None:
-    if not part.neighbours.any():
-        part.batch.unjudged.append(
-            f"Whether the next {quoted(mask.key)} is the following step's: too few steps are in "
-            "order. A rollout shows that."
-        )
-    where = part.neighbours & (later != part.following(now))
-    if where.sum() < part.coincidences + 3:
+def filled_in_truncations(legal: Legal) -> Verdict:
+    part, cut = legal.part, legal.arrives & legal.part.done
+    is_full = per(legal.next, part.ndim).all(-1).bool()
+    share = (count(is_full & legal.goes_on) + 1) / (count(legal.goes_on) + 2)
+    if (cut & ~is_full).any():
         return None
-    is_copy = (later == now)[where].all()
-    cause = "It was copied from the current one" if is_copy else "One of the two is out of date"
-    text = f"is not the following step's mask at {{}}. {cause}. Store the next state's own."
-    return finding(("next", *mask.key), part, where, text, is_certain=True)
+    if share > 0.25 or share ** count(part.view.any_of([cut])) > 1e-4:
+        return "more truncations"
+    text = "allows every action after each truncation, and seldom elsewhere: at {}. Probably "
+    text += "TorchRL's PettingZoo wrapper filled it in. PettingZooBatch keeps the last state's own."
+    return finding(("next", *legal.key), cut, text)
 
 
-def frozen(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | None:
-    """A task may fix its legal actions for each episode, so this takes many steps."""
-    moves = part.goes_on & (part.states[0] != part.states[1])
-    if moves.sum() < 100 or (now != later)[part.goes_on].any():
-        return None
-    clashing = _with_several(part.states[1][moves], later[moves]).unique()
-    has_episodes = part.neighbours.any() and (part.counts & part.done).sum() >= 8
-    kinds = len((now + part.who)[moves].unique()) / len(part.who[moves].unique())  # for each agent
-    if kinds < 2 or not (len(clashing) >= 3 or (has_episodes and kinds >= 3)):
-        return None
-    text = (
-        "differs between episodes, but changes at none of {}. It is set at reset only, or 'next' "
-        "holds a copy of the current one. Compute it after each step."
-    )
-    return finding(mask.key, part, moves, text)
+def wrong_next_mask(legal: Legal) -> Verdict:
+    part, among = legal.part, legal.arrives & legal.part.following(legal.acts)
+    if not (among & part.linked).any() or part.breaks.any():
+        return "steps in order"
+    where = among & part.linked & (legal.later != part.following(legal.now))
+    cause = "is out of date" if (where & legal.changes).any() else "was copied, or is a step off"
+    text = f"is not the following step's mask at {{}}. Probably one {cause}. {_CURE}"
+    return finding(("next", *legal.key), where, text, is_sure=True, least=2)
 
 
-def stale(mask: FoundMask, part: Part, now: Tensor, later: Tensor) -> Finding | None:
-    """An observation may hide what the mask depends on, so a delay must also explain the masks."""
-    (before, after), goes_on = part.states, part.goes_on
-    clashing = _with_several(after[goes_on], later[goes_on])
-    if _repeated(after[goes_on]) < 10:
-        is_summed = ("steps_to_next_obs",) in part.batch.entries
-        cause = "check it before MultiStep" if is_summed else "few observations repeat"
-        part.batch.unjudged.append(f"Whether {quoted(mask.key)} is stale: {cause}.")
-    if len(clashing.unique()) < 5:
-        return None
-    is_fresh = goes_on & (now != later)
-    for cause, states, among in (
-        ("The previous observation decides it, so it is a step late", before, goes_on),
-        ("It is right only when it has just changed, so it is stale", after, is_fresh),
-    ):
-        is_telling = _repeated(states[among]) >= 10 and len(later[among].unique()) >= 3
-        if is_telling and not len(_with_several(states[among], later[among])):
-            text = f"varies for one observation at {{}}. {cause}. Compute it after each step."
-            return finding(mask.key, part, goes_on & torch.isin(after, clashing), text)
-    part.batch.unjudged.append(
-        f"Why one observation has several masks in {quoted(mask.key)}. That is sound only if the "
-        "mask depends on something that the observation leaves out."
-    )
+def mask_set_once(legal: Legal) -> Verdict:
+    """A mask may change just once in an episode, so this takes several."""
+    part, acts, after = legal.part, legal.acts, legal.part.state("next")
+    moves = legal.goes_on & (part.state() != after)
+    is_sliced = ("index",) in part.view.entries and part.linked.any()  # each slice is truncated
+    ends = count(part.view.any_of([part.counts & part.done & ~(part.bootstraps & is_sliced)]))
+    if count(moves) < 100 or (ends < 6 and len(_clashes(moves, after, legal.later)) < 3):
+        return "more episodes"
+    masks, rows = head(acts, legal.now), per(legal.keep, part.ndim)
+    for word, is_so in (("forbids", rows.all(-1)), ("allows", ~rows.any(-1))):
+        if not (acts & ~is_so).any():
+            text = f"{word} no action at {{}}, which is all. Probably it is set once. {_CURE}"
+            return finding(legal.key, acts, text)
+    kinds = len((masks + head(acts, part.who)).unique()) / len(head(acts, part.who).unique())
+    # A task may forbid the same actions throughout, but hardly a game of turns.
+    if kinds == 1 and (part.turns is None or len(masks.unique()) > 1):
+        return "a mask that varies"
+    has_moved = moves & legal.at_last_turn(acts)
+    for before, among in ((legal.now, moves), (legal.at_last_turn(legal.now), has_moved)):
+        is_telling = count(among) >= 50 and (not 1 < kinds < 3 or part.linked.any())
+        if is_telling and not (among & (before != legal.later)).any():
+            text = (
+                "changes at none of {}. Probably it is set at reset only, or 'next' holds a copy "
+            )
+            return finding(legal.key, among, f"{text}of the current one. {_CURE}")
     return None
 
 
-def _repeated(states: Tensor) -> int:
-    return int((states.unique(return_counts=True)[1] > 1).sum())
+def stale_mask(legal: Legal) -> Verdict:
+    """An observation may hide what the mask depends on, so a delay must also explain the masks."""
+    part, among, masks, after = legal.part, legal.goes_on, legal.later, legal.part.state("next")
+    clashes, has_moved = _clashes(among, after, masks), among & legal.at_last_turn(legal.acts)
+    is_fresh = has_moved & (legal.at_last_turn(legal.now) != masks)
+    for cause, states, rows in (
+        ("a step late", part.state(), among),
+        ("a move late", legal.at_last_turn(part.state()), has_moved),
+        ("stale, for it is right only when it has just changed", after, is_fresh),
+    ):
+        is_telling = len(clashes) >= 5 and _repeated(rows, states) >= 10
+        is_telling = is_telling and len(head(rows, masks).unique()) >= 3
+        if is_telling and not len(_clashes(rows, states, masks)):
+            text = f"varies for one observation at {{}}. Probably it is {cause}. {_CURE}"
+            return finding(legal.key, among & torch.isin(after, clashes), text)
+    # A late mask repeats the first of each episode, whatever the observations are.
+    first = legal.at_last_turn(legal.acts & ~legal.has_earlier)
+    second = legal.at_last_turn(part.previous(first) & legal.has_earlier)
+    rates = [count(is_fresh & x) / max(count(has_moved & x), 10) for x in (first, second, ~first)]
+    if count(has_moved & first) >= 10 and rates[0] < 0.1 and min(rates[1:]) > 0.75:
+        text = "changes at most moves, but not at the first: at {}. Probably it is a move late. "
+        return finding(legal.key, has_moved & first, text + _CURE)
+    is_judged = _repeated(among, after) >= 10 and len(clashes) < 5
+    return None if is_judged else "observations that recur, and decide the mask"
 
 
-def _with_several(states: Tensor, masks: Tensor) -> Tensor:
-    """The states that come with more than one mask, some of them repeatedly."""
-    states, order = states.sort()
-    return states[1:][(states.diff() == 0) & (masks[order].diff() != 0)]
+def _repeated(among: Tensor, states: Tensor) -> int:
+    return count(head(among, states).unique(return_counts=True)[1] > 1)
 
 
-def filled_in(mask: FoundMask, part: Part, later: Tensor) -> Finding | None:
-    is_full = per(later, part.ndim).all(-1)
-    cut, others = part.counts & part.done & ~part.terminated, part.counts & ~part.done
-    share = float((is_full[others].sum() + 1) / (others.sum() + 2))
-    cuts = int(per(cut, part.batch.ndim).any(-1).sum())
-    if not is_full[cut].all() or share > 0.25 or share**cuts > 1e-4:
-        return None
-    text = (
-        "allows every action after each truncation, and seldom elsewhere: at {}. A wrapper filled "
-        "it in, as TorchRL's PettingZoo wrapper does, so Q-learning and SAC bootstrap from illegal "
-        "actions. Store the last state's own mask: docs/multi-agent.md has a wrapper for that."
-    )
-    return finding(("next", *mask.key), part, cut, text)
+def _clashes(among: Tensor, states: Tensor, masks: Tensor) -> Tensor:
+    """The states that come with more than one mask."""
+    states, order = head(among, states).sort()
+    return states[1:][(states.diff() == 0) & (head(among, masks)[order].diff() != 0)].unique()
+
+
+SYMPTOMS = (forbidden_actions, wrong_next_mask, mask_set_once, stale_mask)
