@@ -152,7 +152,8 @@ def train_off_policy(
         sampler=sampler,
         batch_size=settings.batch_size,
     )
-    stored = [*loss.in_keys, "steps_to_next_obs", *([] if sampler is None else [sampler.traj_key])]
+    n_step_keys = ["steps_to_next_obs", "gamma", "nonterminal"]
+    stored = [*loss.in_keys, *n_step_keys, *([] if sampler is None else [sampler.traj_key])]
     report.track(loss=loss, optimizer=optimizer, replay=Replay(buffer))
     if exploration is not None:
         report.track(exploration=exploration)

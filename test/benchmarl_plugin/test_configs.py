@@ -102,6 +102,8 @@ def test_with_nothing_masked_a_seed_gives_benchmarls_numbers(name, settings, mod
         step["agents"].exclude("_hidden_gru_0", inplace=True)  # as the collector does
     for flag in ("done", "terminated"):
         batch["next", flag][::2, 2] = True
+    if "is_init" in batch:  # BenchMARL's memory of the next states would run into a new episode
+        batch["is_init"][::2, 3] = batch["next", "is_init"][::2, 3] = True
     batch["next", "reward"].normal_()
     if "log_prob" in batch["agents"]:
         batch["agents", "log_prob"] += 0.1 * torch.randn(batch["agents"].shape)
