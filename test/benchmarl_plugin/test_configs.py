@@ -103,7 +103,8 @@ def test_with_nothing_masked_a_seed_gives_benchmarls_numbers(name, settings, mod
     for flag in ("done", "terminated"):
         batch["next", flag][::2, 2] = True
     if "is_init" in batch:  # BenchMARL's memory of the next states would run into a new episode
-        batch["is_init"][::2, 3] = batch["next", "is_init"][::2, 3] = True
+        batch["is_init"][::2, 3] = True
+        batch["next", "is_init"] = batch["is_init"]
     batch["next", "reward"].normal_()
     if "log_prob" in batch["agents"]:
         batch["agents", "log_prob"] += 0.1 * torch.randn(batch["agents"].shape)
@@ -150,7 +151,19 @@ def test_trains_away_from_the_defaults(name, settings, options, tmp_path):
     before, witness = weights(run), trained(run)
     assert all(x.isfinite().all() for step in witness.losses for x in step.values())
     assert (weights(run) != before).any()
-    assert is_legal(witness.batches[0]).all() == ("off_policy_init_random_frames" not in options)
+    assert is_legal(witness.batches[0]).all()
+
+
+@pytest.mark.parametrize("name", ["iql", "vdn"])
+def test_an_illegal_move_among_the_random_frames_is_learnt_as_played(name, tmp_path):
+    """TorchRL's own wrappers draw such frames without a look at the action mask."""
+    run = experiment(ours(name), tmp_path, off_policy_init_random_frames=20)
+    batch = run.test_env.rollout(3, run.policy).detach()
+    forbidden, agents = batch.clone(), batch["agents"]
+    forbidden["agents", "action_mask"] = torch.ones_like(agents["action_mask"]).scatter(
+        -1, agents["action"].unsqueeze(-1), False
+    )
+    assert_same(*(results(run.losses["agents"], loss_input(run, x)) for x in (forbidden, batch)))
 
 
 @pytest.mark.parametrize("name", ["masac", "isac", "iql", "vdn", "qmix"])
