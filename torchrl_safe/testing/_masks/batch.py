@@ -52,7 +52,7 @@ class Batch:
         self.entries = entries = {x.key: x.tensor for x in leaves(self.data)}
         self.depths = {x.key: x.holder.batch_dims for x in leaves(self.data)}
         self.readers = readers = Readers(loss, self.data)
-        self.masks = [found for key in self.entries if (found := self._as_mask(key))]
+        self.masks = [*filter(None, map(self._as_mask, entries))]
         read = {(x.kind, x.key[:-1]): x for x in self.masks if x.key in readers.validity}
         for mask in self.masks:
             if (other := read.get((mask.kind, mask.key[:-1]))) and mask.key not in readers.validity:
@@ -60,8 +60,8 @@ class Batch:
                 mask.kind = mask.kind if mask.keep.shape == other.keep.shape else "other"
         # The observations are the networks' inputs, or without any, whatever "next" holds too.
         named = [*(x.key for x in self.masks), *readers.keys.values()]
-        named += [key for key in entries if key[0] == "next"]
-        keys = [k for k in entries if k not in named and not _NO_OBSERVATION.search(k[-1])]
+        keys = [k for k in entries if k[0] != "next" and not _NO_OBSERVATION.search(k[-1])]
+        keys = [key for key in keys if key not in named]
         paired = [k for k in keys if ("next", *k) in entries or k[-1] == "observation"]
         self.observations = [*filter(readers.is_input, keys)] or paired
         self.hashed = cache(lambda key, ndim: fingerprint(entries[key], ndim))
@@ -92,7 +92,8 @@ class Batch:
                 return None
             if key in readers.choices or _ACTION_MASK.search(name):
                 if key not in readers.choices and x.max() > 1:  # it lists indices
-                    return self.unread.append(key)
+                    self.unread.append(key)
+                    return None
                 return FoundMask(key, "actions" if x.ndim > self.ndim else "other", x.bool())
             if name == "turn" and x.dtype == torch.bool and self.ndim < depth == x.ndim:
                 return FoundMask(key, "turns", x)
