@@ -1,12 +1,14 @@
-"""BenchMARL's nine algorithms, with our distribution and losses.
+"""BenchMARL's nine algorithms with our distribution and losses, and tasks on our environments.
 
-Each config goes wherever BenchMARL's own does. Importing this package also tells Hydra of them, as
-`algorithm=safe_mappo` and so on.
+Each config and task goes wherever BenchMARL's own does. Importing this package also tells Hydra of
+them, as `algorithm=safe_mappo`, `task=smax/2s3z` and so on.
 """
 
 try:
     import benchmarl  # noqa: F401
-except ImportError as error:
+except ModuleNotFoundError as error:
+    if error.name != "benchmarl":
+        raise
     raise ImportError(
         "torchrl_safe.benchmarl needs BenchMARL: install torchrl_safe with its [benchmarl] extra."
     ) from error
@@ -35,8 +37,14 @@ from ._configs import (
     SafeQmixConfig,
     SafeVdnConfig,
 )
+from ._experiment import SafeExperiment
+from ._task_choices import store_tasks
+from ._tasks import HanabiTask, PettingZooBatchTask, SmaxTask
 
 __all__ = [
+    "HanabiTask",
+    "PettingZooBatchTask",
+    "SafeExperiment",
     "SafeIddpg",
     "SafeIddpgConfig",
     "SafeIppo",
@@ -55,6 +63,7 @@ __all__ = [
     "SafeQmixConfig",
     "SafeVdn",
     "SafeVdnConfig",
+    "SmaxTask",
 ]
 
 for _name in __all__:
@@ -64,3 +73,4 @@ for _name in __all__:
         ConfigStore.instance().store(
             f"safe_{_class._stock_name()}", _class.get_from_yaml(), group="algorithm"
         )
+store_tasks()
