@@ -3,17 +3,19 @@
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from benchmarl import algorithms
-from benchmarl.environments import TaskClass, VmasTask
+from benchmarl.environments import TaskClass, VmasTask, task_config_registry
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 from tensordict import TensorDictBase
-from torchrl.envs import ExplorationType, MarlGroupMapType, set_exploration_type
+from torchrl.envs import ExplorationType, set_exploration_type
+from vmas.simulator.environment import Environment
 
-from benchmarl_tasks import ForagingTask, ZombiesTask
+from benchmarl_tasks import ForagingTask
 from shared.checkpoints import Replay, load_weights
 from shared.run import Report, RunSettings, finite_total, parse
 from torchrl_safe import benchmarl as safe
@@ -29,7 +31,7 @@ class Settings(RunSettings):
     continuous: bool = False
     """Take continuous actions where the task has both kinds, as MADDPG and IDDPG always do."""
     cooperative: bool = False
-    """Let the agents share one return, which outlives each. Only among zombies does anyone die."""
+    """Let the agents share one reward and one return, which matters only among zombies."""
     frames: int = 45_000
     envs: int = 30
     frames_per_batch: int = 3000
@@ -41,19 +43,20 @@ class Settings(RunSettings):
 ZOMBIES = Settings(env="zombies", frames=15_000, envs=5, frames_per_batch=1500, gamma=0.97)
 
 
-def task_named(name: str) -> TaskClass:
-    if name.startswith("Foraging"):
-        return ForagingTask(name, {})
-    if name == "zombies":
-        game = {"max_cycles": 150, "spawn_delay": 5, "max_arrows": 4, "line_death": True}
-        return ZombiesTask(name, game | {"group_map": MarlGroupMapType.ALL_IN_ONE_GROUP})
-    return VmasTask[name.upper()].get_from_yaml()
+def task_of(settings: Settings) -> TaskClass:
+    if settings.env.startswith("Foraging"):
+        return ForagingTask(settings.env, {})
+    if settings.env == "zombies":
+        rewards = {"team_reward": "sum" if settings.cooperative else None, "use_state": False}
+        return task_config_registry["pettingzoo/zombies"].get_task(rewards)
+    return VmasTask[settings.env.upper()].get_from_yaml()
 
 
 def with_team_return(batch: TensorDictBase) -> TensorDictBase:
-    """VMAS and PettingZoo keep a return for each agent; their mean is the team's."""
+    """Where each agent has a return of its own, their mean is the team's."""
     each = batch.get(("next", "agents", "episode_reward"), None)
-    return batch if each is None else batch.copy().set(("next", "episode_return"), each.mean(-2))
+    team = batch["next", "episode_reward"] if each is None else each.mean(-2)
+    return batch.copy().set(("next", "episode_return"), team)
 
 
 class Recorder(Callback):
@@ -100,11 +103,24 @@ def build(settings: Settings, folder: str) -> Experiment:
     model = MlpConfig(
         num_cells=list(settings.hidden), layer_class=torch.nn.Linear, activation_class=torch.nn.ReLU
     )
-    return Experiment(task_named(settings.env), algorithm, model, settings.seed, config)
+    return Experiment(task_of(settings), algorithm, model, settings.seed, config)
+
+
+def greedy_returns(experiment: Experiment) -> torch.Tensor:
+    """Those of the first episode in each of some new environments."""
+    shared_by_vmas = list(Environment.vmas_random_state)  # a new one reseeds those that train
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        steps = experiment.env_func().rollout(
+            experiment.max_steps, experiment.policy, break_when_any_done=False
+        )
+    Environment.vmas_random_state[:] = shared_by_vmas
+    steps = with_team_return(steps)["next"]
+    first_end = steps["done"].byte().argmax(1, keepdim=True)
+    return steps["episode_return"].gather(1, first_end)
 
 
 def train(experiment: Experiment, settings: Settings) -> None:
-    report = Report(settings.algorithm, settings)
+    report = Report(settings.algorithm, settings, partial(greedy_returns, experiment))
     for group, loss in experiment.losses.items():
         parts = {"loss": loss, "replay": Replay(experiment.replay_buffers[group])}
         optimizers = experiment.optimizers[group]
@@ -126,13 +142,7 @@ def main(settings: Settings) -> None:
             load_weights(experiment.losses["agents"], settings.evaluate)
         else:
             train(experiment, settings)
-    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        steps = experiment.env_func().rollout(
-            experiment.max_steps, experiment.policy, break_when_any_done=False
-        )
-    steps = with_team_return(steps)["next"]
-    first_end = steps["done"].byte().argmax(1, keepdim=True)
-    print(f"greedy return: {steps['episode_return'].gather(1, first_end).mean():.2f}")
+    print(f"greedy return: {greedy_returns(experiment).mean():.2f}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.collectors import Collector
 from torchrl.data import (
     LazyTensorStorage,
@@ -79,6 +79,13 @@ def _counted(batch: TensorDictBase) -> TensorDictBase:
     return batch.flatten() if keep is None else batch[keep]
 
 
+def _agents_flags(batch: TensorDictBase) -> list[tuple[str, ...]]:
+    """Who is alive, and who was truncated. A loss finds these by itself, and so lists neither."""
+    groups = [name for name, x in batch.items() if is_tensor_collection(x) and x.ndim > batch.ndim]
+    names = ("mask", "truncated")
+    return [(*step, x, name) for step in [(), ("next",)] for x in groups for name in names]
+
+
 def train_on_policy(
     env: EnvBase,
     actor: Any,
@@ -145,7 +152,8 @@ def train_off_policy(
         sampler=sampler,
         batch_size=settings.batch_size,
     )
-    stored = [*loss.in_keys, "steps_to_next_obs", *([] if sampler is None else [sampler.traj_key])]
+    n_step_keys = ["steps_to_next_obs", "gamma", "nonterminal"]
+    stored = [*loss.in_keys, *n_step_keys, *([] if sampler is None else [sampler.traj_key])]
     report.track(loss=loss, optimizer=optimizer, replay=Replay(buffer))
     if exploration is not None:
         report.track(exploration=exploration)
@@ -154,7 +162,7 @@ def train_off_policy(
         steps = prepare(batch)
         # N-step sums hide a stale mask, which the single steps show.
         report.check([batch, steps] if "steps_to_next_obs" in steps else [steps], loss)
-        buffer.extend(_counted(steps).select(*stored, strict=False))
+        buffer.extend(_counted(steps).select(*stored, *_agents_flags(steps), strict=False))
         if len(buffer) and report.frames >= settings.random_frames:
             for _ in range(settings.updates_per_batch):
                 metrics = loss(buffer.sample())

@@ -318,7 +318,7 @@ class Reading:
             return self.cooperative
         dims, agents = self.data.batch_dims, self.valid.keep
         if not self.valid.is_per_agent(self.data):
-            agents = self.data.get(self.key("terminated"), None)
+            agents = self.data.get(self.key("terminated"), self.data.get(self.key("done"), None))
             if agents is None or agents.ndim < dims + 2:
                 return False
         reward = self.data.get(self.key("reward"), None)
@@ -367,7 +367,8 @@ class Reading:
         """`[*batch]`: the longest of each step's `lengths`."""
         if self.lengths is None:
             return None
-        return self.valid.clear(self.lengths).reshape(*self.data.shape, -1).amax(-1).long()
+        lengths = self.valid.clear(self.lengths).unsqueeze(-1)
+        return lengths.flatten(self.data.batch_dims).amax(-1).long()
 
     @_once
     def overlapping(self) -> Tensor | None:
@@ -461,7 +462,10 @@ class Reading:
         own = [x.tensor != 0 for group in groups for x in leaves(group, ["done"]) if not x.members]
         if not own:
             return changes
-        has_death = either(*[any_within(done, data.batch_dims) for done in own])
+        # The `done` of one who is already dead is a masked position, so its mask speaks for it.
+        masks = [data.get((*group, "mask")) for group in agents_groups(data)]
+        dead = [~mask for mask in (self.valid.spread_over(data), *masks)]
+        has_death = either(*[any_within(x, data.batch_dims) for x in own + dead])
         meets = self.meets(_observed(later))
         meets = meets if self.team_lengths is None else meets | (self.team_lengths > 1)
         return changes & ~(has_death & meets)
@@ -505,8 +509,9 @@ def has_agents(x: Tensor, batch_dims: int, agents: int) -> bool:
     return is_as_long and (agents > 1 or x.ndim > batch_dims + 1)
 
 
-def groups_of(keys: object, names: Iterable[str] = ("action", "value", "reward")) -> list[Key]:
-    """The nested tensordicts in which `keys` puts the entries of those `names`."""
+def groups_of(keys: object) -> list[Key]:
+    """The nested tensordicts in which `keys` puts the action, the value and the reward."""
+    names = ("action", "value", "state_action_value", "reward")
     named = [getattr(keys, name, None) for name in names]
     nested = [path(key) for each in named if not isinstance(each, str) for key in listed(each)]
     return list(dict.fromkeys(key[:depth] for key in nested for depth in range(1, len(key))))
