@@ -87,11 +87,6 @@ mask-bugs: .venv-smax/.everything
 	$(SMAX_BIN)/python $(INSTALL) box2d chess minigrid rlcard vmas
 	$(SMAX_BIN)/python examples/benchmarks/find_mask_bugs.py $(FLAGS)
 
-.PHONY: mask-bugs
-mask-bugs: .venv-smax/.everything
-	$(SMAX_BIN)/python $(INSTALL) box2d chess minigrid rlcard vmas
-	$(SMAX_BIN)/python examples/benchmarks/find_mask_bugs.py $(FLAGS)
-
 # Installs nothing, not even this package.
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
