@@ -11,7 +11,7 @@ from .functional import *  # noqa: F403
 from .modules import *  # noqa: F403
 from .objectives import *  # noqa: F403
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # These wait for their first use: for them TorchRL imports vLLM, or its loggers.
 _ON_FIRST_USE = {
