@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from shared.checkpoints import load_weights
-from shared.envs import NOWHERE, greedy_returns, gym_env, logit_count, mask_source
+from shared.envs import greedy_returns, gym_env, lacks_mask, logit_count, mask_source
 from shared.export import Exportable, export
 from shared.loops import OffPolicySettings, train_off_policy
 from shared.networks import masked_actor, network
@@ -86,7 +86,7 @@ def main(settings: Settings, rl: Any) -> None:
         load_weights(loss, settings.evaluate)
     else:
         env.games[0].reset()  # part of the random stream on which the stored curves were drawn
-        random_frames = settings.random_frames if mask_source(env) == NOWHERE else 0
+        random_frames = settings.random_frames if lacks_mask(env) else 0
         report = Report("sac", settings, score)
         train_off_policy(env, actor, loss, settings, report, init_random_frames=random_frames)
     export(actor, env, settings.export)

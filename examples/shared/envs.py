@@ -71,7 +71,7 @@ class Streams:
 class _Games(Streams, GymBatch):
     def rand_action(self, tensordict: Any = None) -> Any:
         """Without a mask, the stored curves drew their warm-up from torch's stream."""
-        draw = EnvBase.rand_action if mask_source(self) == NOWHERE else GymBatch.rand_action
+        draw = EnvBase.rand_action if lacks_mask(self) else GymBatch.rand_action
         return draw(self, tensordict)
 
 
@@ -98,6 +98,10 @@ def gym_env(
 def mask_source(env: EnvBase) -> str:
     is_made_up = env.mask_source == "action_masks()" and not env.games[0].has_method
     return NOWHERE if is_made_up else env.mask_source
+
+
+def lacks_mask(env: EnvBase) -> bool:
+    return isinstance(getattr(env, "base_env", env), _Games) and mask_source(env) == NOWHERE
 
 
 def logit_count(env: EnvBase) -> int:

@@ -18,6 +18,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import SoftUpdate
 
 from .checkpoints import Replay
+from .envs import lacks_mask
 from .run import Report, RunSettings, descend
 
 Prepare = Callable[[TensorDictBase], TensorDictBase]
@@ -108,7 +109,7 @@ def train_on_policy(
         frames = report.frames
         batch["next", "reward"] = batch["next", "reward"] * settings.reward_scale
         batch = estimator(batch)
-        report.check([batch], loss, estimator)
+        report.check([batch], loss, estimator, stand_in=lacks_mask(env))
         steps = batch if keep_rows else _counted(batch)
         if not len(steps):
             continue
@@ -161,7 +162,8 @@ def train_off_policy(
     for batch in _batches(env, actor, settings, report, **collector_options):
         steps = prepare(batch)
         # N-step sums hide a stale mask, which the single steps show.
-        report.check([batch, steps] if "steps_to_next_obs" in steps else [steps], loss)
+        checked = [batch, steps] if "steps_to_next_obs" in steps else [steps]
+        report.check(checked, loss, stand_in=lacks_mask(env))
         buffer.extend(_counted(steps).select(*stored, *_agents_flags(steps), strict=False))
         if len(buffer) and report.frames >= settings.random_frames:
             for _ in range(settings.updates_per_batch):

@@ -227,12 +227,15 @@ class Report:
             for name, part in parts.items():
                 part.load_state_dict(self.resumed["parts"].pop(name))
 
-    def check(self, batches: list[TensorDictBase], *losses: Any) -> None:
-        """Print what `check_masks` finds in the run's first batch, under any of these losses."""
+    def check(self, batches: list[TensorDictBase], *losses: Any, stand_in: bool = False) -> None:
+        """Print what `check_masks` finds in the run's first batch, under any of these losses.
+
+        With `stand_in`, the game has no action mask, and ours forbids nothing on purpose.
+        """
         if not self.has_checked:
             reports = [check_masks(batch, loss) for batch in batches for loss in losses]
             for each in dict.fromkeys(each for report in reports for each in report.findings):
-                if "forbids no action" not in each.message:  # as our stand-in for no mask does
+                if not (stand_in and each.key == "action_mask"):
                     self.bar.write(f"check_masks: {each}")
             self.has_checked = True
 
