@@ -74,15 +74,15 @@ def test_the_losses_of_a_later_release(release):
     assert release == "0.2.0" or pickle.loads(cases["own"]["pickle"]).group == "agents"
 
 
-@pytest.fixture(scope="module")
-def released():
-    file = Path(__file__).parent / "stored" / "modules-0.4.0.pkl.xz"
+@pytest.fixture(scope="module", params=["0.4.0", "0.5.0"])
+def released(request):
+    file = Path(__file__).parent / "stored" / f"modules-{request.param}.pkl.xz"
     return pickle.loads(lzma.decompress(file.read_bytes()))
 
 
 @needs_new
 @pytest.mark.parametrize("name", CASES)
-def test_a_used_object_of_0_4_0(name, released):
+def test_a_used_object_of_a_release(name, released):
     case, entry, found = CASES[name], released[name], []
     data = TensorDict(entry["data"], entry["shape"])
     if "pickle" in entry:

@@ -1,4 +1,4 @@
-"""What modules-0.4.0.pkl.xz holds: how each object is built, its batch, and how it is used."""
+"""What each modules-<version>.pkl.xz holds: how each object is built, its batch, and how it is used."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Wrote modules-0.4.0.pkl.xz, with commit 1fb8078 and TorchRL 0.15 on the path.
+"""Writes modules-<version>.pkl.xz for a release, on TorchRL 0.15. That of 0.4.0 is 1fb8078's.
 
 Each object has been used once first, so its pickle and its `state_dict` hold what that left on it.
 """
@@ -14,6 +14,7 @@ import torchrl_safe as safe
 from stored.cases import CASES
 
 classes = {name for name in safe.__all__ if isinstance(getattr(safe, name), type)}
+classes.remove("PPOTrainer")  # its checkpoint is TorchRL's, of the parts that it is given
 assert classes <= CASES.keys(), classes - CASES.keys()
 
 stored = {}
