@@ -1,4 +1,4 @@
-"""What each modules-<version>.pkl.xz holds: how each object is built, its batch, and how it is used."""
+"""What a release stored: how each object is built, its batch, and how it is used."""
 
 from collections.abc import Callable
 from functools import partial
