@@ -10,7 +10,7 @@ from pathlib import Path
 from . import ResultError, read_runs, replacing
 
 try:
-    from ._summary import as_csv, as_table, printable, summarise
+    from ._summary import ALL, as_csv, as_table, printable, summarise
     from .plots import draw_report
 except ModuleNotFoundError as error:
     sys.exit(f"{error}. The report needs torchrl_safe's [report] extra: install that.")
@@ -33,11 +33,12 @@ def _report(folder: Path) -> None:
     if not runs:
         raise ResultError(f"{folder} holds no finished run. Name the folder of a sweep that has.")
     print(as_table(rows))
+    print(f"\nIQMs, with 95% intervals. In the rows of `{ALL}`, each task is scaled from 0 to 1.")
     summary = folder / "summary.csv"
     with replacing(summary) as file:
         file.write(as_csv(rows).encode())
     written = [summary, *draw_report(runs, rows, folder)]
-    print(f"\nWrote {', '.join(path.name for path in written)} in {folder}.")
+    print(f"Wrote {', '.join(path.name for path in written)} in {folder}.")
 
 
 if __name__ == "__main__":
