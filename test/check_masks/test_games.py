@@ -191,7 +191,10 @@ def test_agents_that_join_come_back_and_are_truncated_alone(team_reward):
 @pytest.mark.parametrize(
     ("width", "cause"), [(4, "fits the previous observation"), (1, "but not at the first")]
 )
-def test_a_late_mask_where_no_observation_recurs(width, cause):
+@pytest.mark.parametrize("precision", ["float32", "float64", "autocast"])
+def test_a_late_mask_where_no_observation_recurs(width, cause, precision, request):
+    if precision == "float64":
+        request.getfixturevalue("float64")
     torch.manual_seed(0)
     signs = torch.randn(20, 11, 4)
     seen = signs if width > 1 else torch.arange(220).view(20, 11, 1)
@@ -200,4 +203,5 @@ def test_a_late_mask_where_no_observation_recurs(width, cause):
     for masks, expected in ((legal, []), (late, [True])):
         states = TensorDict(observation=seen, action_mask=masks, batch_size=[20, 11])
         batch = states[:, :-1].set("next", states[:, 1:])
-        assert [cause in x for x in said(batch)] == expected
+        with torch.autocast("cpu", enabled=precision == "autocast"):
+            assert [cause in x for x in said(batch)] == expected

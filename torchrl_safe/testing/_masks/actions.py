@@ -171,11 +171,12 @@ def stale_mask(legal: Legal) -> Verdict:
     return finding(legal.key, is_fresh & (before < own / 2 - 2), text + _CURE)
 
 
+@torch.autocast("cpu", enabled=False)
 def _misfit(observations: Tensor, masks: Tensor) -> float:
     """The squared error of a ridge regression, on each row as if that had been left out."""
     x, y = (per(each[:2048], 1).float() for each in (observations, masks))
     x, y = (x - x.mean(0)) / (x.std(0) + 1e-6), y - y.mean(0)
-    fit = torch.linalg.solve_ex(x.T @ x + torch.eye(x.shape[1]), x.T).result
+    fit = torch.linalg.solve_ex(x.T @ x + torch.eye(x.shape[1], dtype=x.dtype), x.T).result
     return float(((y - x @ (fit @ y)) / (1 - (x * fit.T).sum(1, True))).clamp(-1, 1).square().sum())
 
 
