@@ -49,7 +49,12 @@ class Foraging(ParallelEnv):
 
 
 class _Teams(Streams, PettingZooBatch):
-    pass
+    def _set_seed(self, seed: int | None) -> None:
+        """Foraging starts nobody where a player last stood, which a seed must not depend on."""
+        super()._set_seed(seed)
+        for game in self.games:
+            for player in game.env.unwrapped.players:
+                player.position = None
 
 
 def foraging_env(name: str, count: int, seed: int, device: str = "cpu") -> TransformedEnv:

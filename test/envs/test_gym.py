@@ -57,6 +57,19 @@ def test_the_specs_hold_and_a_seed_decides_everything(name):
         assert (env.rollout(30, break_when_any_done=False) == first).all() == (seed == 0)
 
 
+def test_a_seed_decides_a_game_that_remembers_its_last_episode():
+    class Remembers(Anything):
+        last = 0
+
+        def reset(self, *, seed=None, options=None):
+            gymnasium.Env.reset(self, seed=seed)
+            seen, self.last = self.last, self.np_random.integers(2**30)
+            return seen, {}
+
+    first, second = (GymBatch(lambda: Remembers(spaces.Discrete(2**30)), 2, seed=3) for _ in "ab")
+    assert first.reset()["observation"].equal(second.reset()["observation"])
+
+
 def test_copies_that_are_done_wait_for_the_others():
     env = GymBatch("CartPole-v1", 4, seed=0)
     steps = env.rollout(200, break_when_any_done=False, break_when_all_done=True)["next"]

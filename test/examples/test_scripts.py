@@ -122,6 +122,13 @@ def test_taxi_is_evaluated_from_all_300_starts():
     assert len(taxi_starts("Taxi-v4", "cpu").reset()["observation"].unique()) == 300
 
 
+def test_a_seed_decides_foraging_whatever_was_played_before():
+    env = foraging_env("Foraging-5x5-2p-1f-v3", 30, seed=0)
+    first = env.reset()["agents", "observation"]
+    env.set_seed(0)
+    assert env.reset()["agents", "observation"].equal(first)
+
+
 def test_the_foraging_mask_follows_the_rules():
     env = foraging_env("Foraging-5x5-2p-1f-v3", 30, seed=0)
     masks = env.reset()["agents", "action_mask"]

@@ -54,7 +54,8 @@ class GymBatch(Games):
         self._name = name = game.spec.id if game.spec else type(game.unwrapped).__name__
         actions = actions_of({name: game.action_space}, (), float_dtype())
         observations = Observations({name: game.observation_space}, ("observation",), ())
-        specs, (observation, info) = dict(observations.specs), game.reset()
+        # Seeded, since a game may remember this episode when it starts the next.
+        specs, (observation, info) = dict(observations.specs), game.reset(seed=0)
         self.mask_source, self._has_method = None, game.has_wrapper_attr("action_masks")
         if isinstance(actions, Choices):
             self.mask_source, _ = self._find_mask(0, observation, info, is_terminal=False)
