@@ -188,10 +188,11 @@ def _stand_in(x: Tensor, keep: Tensor, fill: str) -> float | Tensor:
     """0, or a copy of the first row that counts."""
     if fill == "zeros" or not x.numel():
         return 0
-    has_any, first = keep.expand(x.shape[: keep.ndim]).flatten().max(0, keepdim=True)
+    # Inductor's kernel for the maximum of booleans does not compile on the CPU.
+    most, first = keep.expand(x.shape[: keep.ndim]).flatten().int().max(0, keepdim=True)
     row = _rows(x, keep).index_select(0, first)[0]
     # With no row to copy, ones are the other input that any network should take; 0 is any index.
-    return Mask(has_any[0]).clear(row, int(x.is_floating_point() or x.dtype == torch.bool))
+    return Mask(most[0] > 0).clear(row, int(x.is_floating_point() or x.dtype == torch.bool))
 
 
 def _rows(x: Tensor, keep: Tensor) -> Tensor:
