@@ -28,7 +28,9 @@ demo: .venv/.examples
 smax: .venv-smax/.everything
 	$(SMAX_BIN)/python examples/smax.py $(FLAGS)
 
-# About six CPU-hours. Run it again after an interruption, and it goes on where it was.
+# Run it again after an interruption, and it goes on where it was. XLA's YNNPACK kernels are slow
+# on SMAX's small arrays; the flag is experimental, so constraints.txt pins JAX.
+smax-table: export XLA_FLAGS := --xla_cpu_experimental_ynn_fusion_type=
 SWEEP := $(BENCH_BIN)/python -m torchrl_safe.benchmarl -m +preset=smax $(FLAGS)
 smax-table: .venv-bench/.everything
 	$(SWEEP) hydra.sweep.dir=runs/mappo algorithm=safe_mappo,mappo \

@@ -85,17 +85,28 @@ def test_hydra_composes_each_kind_of_task(name):
     assert f"{task.env_name()}/{task.name}" == name
 
 
-def test_the_preset_gives_each_choice_its_own_part_and_yields_to_the_command_line():
-    def composed(*overrides):
-        with hydra.initialize_config_module("benchmarl.conf", version_base=None):
-            return hydra.compose(config_with_presets(), ["task=smax/8m", *overrides])
+def composed(*overrides):
+    with hydra.initialize_config_module("benchmarl.conf", version_base=None):
+        return hydra.compose(config_with_presets(), ["task=smax/8m", *overrides])
 
-    safe = composed("+preset=smax", "algorithm=safe_qmix", "algorithm.n_steps=2")
-    stock = composed("+preset=smax", "algorithm=qmix", "model=layers/gru")
-    assert safe.algorithm.double_dqn and safe.algorithm.n_steps == 2
-    assert safe.experiment == stock.experiment and safe.model == stock.critic_model
-    assert "num_cells" not in stock.model and not safe.experiment.loggers
-    assert not composed("algorithm=safe_qmix").algorithm.double_dqn
+
+def test_the_preset_gives_each_choice_its_own_part_and_yields_to_the_command_line():
+    ppo = composed("+preset=smax", "algorithm=mappo", "model=layers/gru")
+    q = composed(
+        "+preset=smax", "algorithm=safe_qmix", "experiment.gamma=0.5", "model.num_cells=[9]"
+    )
+    assert (ppo.experiment.polyak_tau, q.experiment.polyak_tau) == (0.03, 0.15)
+    assert q.experiment.gamma == 0.5 and q.model.norm_kwargs == {"normalized_shape": 9}
+    assert ppo.critic_model.num_cells == [128, 128] and "num_cells" not in ppo.model
+    assert not q.experiment.loggers and composed("algorithm=safe_qmix").experiment.loggers
+
+
+@pytest.mark.parametrize("name", ["mappo", "ippo", "qmix", "vdn", "iql"])
+def test_the_preset_gives_our_algorithm_and_benchmarls_the_same_settings(name):
+    ours, theirs = (composed("+preset=smax", f"algorithm={x}") for x in (f"safe_{name}", name))
+    defaults = composed(f"algorithm=safe_{name}").algorithm
+    assert ours.experiment == theirs.experiment and ours.model == theirs.model
+    assert dict(ours.algorithm) == {**defaults, **theirs.algorithm}
 
 
 def test_a_sweep_that_grows_trains_only_what_is_new_and_keeps_its_arms_apart(command):
@@ -207,7 +218,7 @@ def test_a_users_game_is_a_task_on_the_command_line_of_a_new_process(tmp_path):
     assert process.returncode == 0, process.stderr[-2000:]
     (other, run), _ = read_runs(tmp_path)
     assert (other.arm, run.arm, run.task) == ("ippo", "safeiql", "pettingzoo/rps")
-    assert run.settings["algorithm.double_dqn"] and other.settings["algorithm.lmbda"] == 0.95
+    assert run.settings["experiment.gamma"] == 0.97 and other.settings["algorithm.lmbda"] == 0.95
     assert run.evaluations[40]["episode_length"] == [3, 3]
     assert pickle.loads(run.path.with_name("config.pkl").read_bytes()).name == "rps"
 

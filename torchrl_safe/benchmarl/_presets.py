@@ -23,24 +23,33 @@ _EXPERIMENT = {
     "on_policy_n_minibatch_iters": 4,
     "off_policy_n_envs_per_worker": 125,
     "off_policy_collected_frames_per_batch": 2500,
-    "off_policy_train_batch_size": 512,
-    "off_policy_n_optimizer_steps": 20,
+    "off_policy_train_batch_size": 256,
+    "off_policy_n_optimizer_steps": 30,
     "off_policy_memory_size": 50_000,
     "exploration_eps_init": 1.0,
-    "exploration_eps_end": 0.03,
-    "exploration_anneal_frames": 150_000,
+    "exploration_eps_end": 0.05,
+    "exploration_anneal_frames": 80_000,
     "polyak_tau": 0.03,
     "lr": 0.001,
     "clip_grad_val": 0.5,
 }
 _MLP = {"num_cells": [128, 128], "activation_class": "torch.nn.ReLU"}
-_PPO = {"lmbda": 0.95, "entropy_coef": 0.002}
-_SAFE_PPO = _PPO | {"normalize_advantage": True}
-_SAFE_Q = {"double_dqn": True, "n_steps": 5}
-_ALGORITHMS = {
-    **dict.fromkeys(["mappo", "ippo"], _PPO),
-    **dict.fromkeys(["safe_mappo", "safe_ippo"], _SAFE_PPO),
-    **dict.fromkeys(["safe_qmix", "safe_vdn", "safe_iql"], _SAFE_Q),
+# Advantages are small and not normalised, so a larger entropy bonus drowns them.
+_PPO = {"algorithm": {"lmbda": 0.95, "entropy_coef": 0.0001}}
+# One-step targets carry a reward back slowly, unless they move quickly and look less far ahead.
+_Q_LEARNING = {"experiment": {"gamma": 0.97, "polyak_tau": 0.15}}
+# Such targets make a plain MLP's policy swing from one evaluation to the next.
+_Q_MLP = {
+    "norm_class": "torch.nn.LayerNorm",
+    "norm_kwargs": {"normalized_shape": "${model.num_cells.0}"},
+}
+# Each part of a preset, and the choices that pick it, in the order in which they are merged.
+_PARTS = {
+    "experiment": ["preset"],
+    "algorithm": ["preset", "algorithm"],
+    "model": ["preset", "model"],
+    "critic_model": ["preset", "model@critic_model"],
+    "q_model": ["preset", "algorithm", "model"],
 }
 
 
@@ -50,21 +59,26 @@ def config_with_presets() -> str:
     An algorithm or a model refuses another's settings, so a preset has a part for each. Only a main
     config can pick those, since Hydra reads `+preset` before it knows the other choices.
     """
-
-    def store(group: str | None, name: str, node: dict[str, Any]) -> None:
-        ConfigStore.instance().store(name, node, group, package="_global_")
-
-    store("preset", "smax", {"experiment": _EXPERIMENT})
-    for name, settings in _ALGORITHMS.items():
-        store("preset_algorithm/smax", name, {"algorithm": settings})
+    _store("preset", "smax", {})  # it is merged last, and would undo its parts
+    _store("preset_experiment", "smax", {"experiment": _EXPERIMENT})
     for part in ("model", "critic_model"):
-        store(f"preset_{part}/smax/layers", "mlp", {part: _MLP})
-    choices = {"algorithm": "algorithm", "model": "model", "critic_model": "model@critic_model"}
+        _store(f"preset_{part}/smax/layers", "mlp", {part: _MLP})
+    for name in _both("mappo", "ippo"):
+        _store("preset_algorithm/smax", name, _PPO)
+    for name in _both("qmix", "vdn", "iql"):
+        _store("preset_algorithm/smax", name, _Q_LEARNING)
+        _store(f"preset_q_model/smax/{name}/layers", "mlp", {"model": _Q_MLP})
     # A choice is missing while Hydra reads a sweep's command, if the sweep runs over it.
     chosen = "${{oc.select:{},none}}".format
-    parts = [
-        {f"optional preset_{part}": f"{chosen('preset')}/{chosen(choice)}"}
-        for part, choice in choices.items()
-    ]
-    store(None, "config_with_presets", {"defaults": ["config", *parts, "_self_"]})
+    parts = [{f"optional preset_{x}": "/".join(map(chosen, by))} for x, by in _PARTS.items()]
+    _store(None, "config_with_presets", {"defaults": ["config", *parts, "_self_"]})
     return "config_with_presets"
+
+
+def _both(*algorithms: str) -> list[str]:
+    """BenchMARL's and ours, which get the same settings so that a comparison is fair."""
+    return [*algorithms, *(f"safe_{name}" for name in algorithms)]
+
+
+def _store(group: str | None, name: str, node: dict[str, Any]) -> None:
+    ConfigStore.instance().store(name, node, group, package="_global_")
