@@ -36,8 +36,10 @@ smax-table: .venv-bench/.everything
 	$(SWEEP) hydra.sweep.dir=runs/mappo algorithm=safe_mappo,mappo \
 		task=smax/2s3z,smax/3s5z,smax/smacv2_5_units seed=0,1,2,3,4
 	$(SWEEP) hydra.sweep.dir=runs/qmix algorithm=safe_qmix,qmix task=smax/3m,smax/2s3z seed=0,1,2
-	$(BENCH_BIN)/python -m torchrl_safe.report runs/mappo
-	$(BENCH_BIN)/python -m torchrl_safe.report runs/qmix
+	$(SWEEP) hydra.sweep.dir=runs/multi-step algorithm=safe_qmix task=smax/2s3z seed=0,1,2 \
+		algorithm.double_dqn=true algorithm.n_steps=5
+	for sweep in mappo qmix multi-step; do \
+		$(BENCH_BIN)/python -m torchrl_safe.report runs/$$sweep || exit; done
 
 test-smax-tasks: .venv-bench/.everything
 	$(BENCH_BIN)/python -c "import jaxmarl, torchrl_safe.benchmarl"

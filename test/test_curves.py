@@ -18,10 +18,11 @@ import draw_docs
 import return_curves
 import twin_arm
 import twin_runs
-from reports import twin_report
+from reports import smax_report, twin_report
 from reports.curve_report import report
 from reports.equivalence import area, judge
 from support import needs_new
+from torchrl_safe.report import read_runs
 from training.comparisons import COMPARISONS, TWINS, Comparison, choose
 from training.results import ARMS, HOME, Result, run_path
 from training.runner import weights_hash
@@ -122,8 +123,25 @@ def test_the_docs_agree_with_the_committed_results(tmp_path):
     assert {plot.stem for plot in tmp_path.glob("*.png")} == {
         "twin_runs",
         "return_curves",
+        "smax",
         "batches",
     }
+
+
+def test_the_win_rates_in_sentences_are_those_of_the_stored_runs():
+    def score(folder, arm, task):
+        runs, _ = read_runs(HOME / "cpu" / folder)
+        return smax_report.score([x for x in runs if (x.arm, x.task) == (arm, f"smax/{task}")])
+
+    page = draw_docs.PAGE.read_text("utf-8")
+    assert f"{score('smax-multi-step', 'safeqmix', '2s3z')} there" in page
+    readme = " ".join((draw_docs.PAGE.parents[1] / "README.md").read_text("utf-8").split())
+    mappo, qmix = (
+        [score(f"smax/{name}", arm, task).split()[0] for arm in (f"safe{name}", name)]
+        for name, task in [("mappo", "3s5z"), ("qmix", "2s3z")]
+    )
+    assert "MAPPO wins {} of its battles on 3s5z to BenchMARL's {},".format(*mappo) in readme
+    assert "QMIX {} on 2s3z to its {} ".format(*qmix) in readme
 
 
 @needs_new

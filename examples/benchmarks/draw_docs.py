@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from common.children import run_script
-from reports import batch_picture, curve_report, gpu_report, twin_report
+from reports import batch_picture, curve_report, gpu_report, smax_report, twin_report
 from training.comparisons import COMPARISONS, TWINS
 from training.results import HOME
 
@@ -28,6 +28,7 @@ def main(settings: Settings) -> int:
     reports = {
         "twins": partial(twin_report.report, cpu, TWINS, beside("twin_runs.png")),
         "curves": partial(curve_report.report, cpu, COMPARISONS, beside("return_curves.png")),
+        "smax": partial(smax_report.report, cpu / "smax", beside("smax.png")),
         "gpu": partial(gpu_report.report, settings.results / "cuda"),
     }
     text = settings.page.read_text("utf-8")

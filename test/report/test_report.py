@@ -9,7 +9,6 @@ import pickle
 import subprocess
 import sys
 from argparse import Namespace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -211,16 +210,6 @@ def test_in_a_new_process_names_stay_text_and_the_plots_are_drawn(tmp_path):
     for name in ("curves_return.png", "aggregate.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
     assert {key[0] for key in summary(tmp_path)} == {"'=1+1", 'a,"b"|\\n\\x1b', "_$x^$"}
-
-
-def test_the_manuals_win_rates_are_those_of_the_stored_runs():
-    root = Path(__file__).parents[2]
-    runs, _ = read_runs(root / "examples/benchmarks/results/cpu/smax")
-    page = (root / "docs/benchmarking.md").read_text("utf-8")
-    assert len(runs) == 2
-    for run in runs:
-        rates = ", ".join(f"{run.curve('win_rate')[x * 100_000]:.2f}" for x in (1, 5, 10))
-        assert f"{run.arm.removeprefix('safe')}` | {run.task.split('/')[1]} | {rates} |" in page
 
 
 def test_an_added_evaluation_changes_no_stored_one(tmp_path):
