@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import fields
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ pytest.importorskip("benchmarl")
 
 from benchmarl.benchmark import Benchmark
 from benchmarl.environments import VmasTask
+from tensordict.nn import TensorDictSequential
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import torchrl_safe as safe
@@ -152,6 +154,15 @@ def test_trains_away_from_the_defaults(name, settings, options, tmp_path):
     assert all(x.isfinite().all() for step in witness.losses for x in step.values())
     assert (weights(run) != before).any()
     assert is_legal(witness.batches[0]).all()
+
+
+def test_masacs_default_critic_can_be_on_another_device_than_the_cpu(tmp_path):
+    """The meta device stands for a GPU. BenchMARL's models cannot be built on it."""
+    algorithm = experiment(ours("masac"), tmp_path).algorithm
+    get_model = Mock(return_value=TensorDictSequential())
+    algorithm.device, algorithm.critic_model_config = "meta", Mock(get_model=get_model)
+    algorithm.get_discrete_value_module_coupled("agents")
+    assert get_model.call_args.kwargs["output_spec"]["action_value"].device.type == "meta"
 
 
 @pytest.mark.parametrize("name", ["iql", "vdn"])

@@ -210,6 +210,11 @@ class _SafeMixing(_SafeQLearning):
 class SafeMasac(_SafeSac, algorithms.Masac):
     """What `SafeMasacConfig` builds."""
 
+    def get_discrete_value_module_coupled(self, group: str) -> Any:
+        # BenchMARL makes this critic's spec on the default device, and TorchRL refuses any other.
+        with torch.device(self.device):
+            return super().get_discrete_value_module_coupled(group)
+
 
 class SafeIsac(_SafeSac, algorithms.Isac):
     """What `SafeIsacConfig` builds."""
